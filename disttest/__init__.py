@@ -1,0 +1,1 @@
+"""Test infrastructure for torch.distributed."""

@@ -1,0 +1,58 @@
+"""What the launcher tells the library about the process that it runs in."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+DEFAULT_SEED = 1234
+
+# A test class whose attribute of this name is true runs on ranks, also under plain pytest.
+RUNS_ON_RANKS_ATTRIBUTE = "_disttest_runs_on_ranks"
+# A function's attribute of this name holds its tuple of RetryPolicy, innermost first.
+RETRY_ATTRIBUTE = "_disttest_retry_policies"
+
+
+@dataclasses.dataclass(frozen=True)
+class World:
+    """One rank's view of the group that a test runs on."""
+
+    rank: int
+    size: int
+    backend: str
+    device: torch.device
+    tmp_path: Path
+    """An empty folder for this test, shared by all ranks."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RetryPolicy:
+    """Which failures deserve another try, and how many tries there are in all."""
+
+    accepts: Callable[[BaseException], bool]
+    max_try: int | None
+
+
+@dataclasses.dataclass
+class ProcessContext:
+    """Filled in by the launcher. The defaults describe a process that it did not start."""
+
+    seed: int = DEFAULT_SEED
+    rank: int | None = None
+    """Set for a rank's whole life; None in the controller and in a single_process test."""
+    rank_pids: tuple[int, ...] = ()
+    """The process ids of this rank's gang, in rank order."""
+    world: Callable[[], World] | None = None
+    """Gives the World of the running test; None outside a test on ranks."""
+    gang_retries: tuple[RetryPolicy, ...] = ()
+    """The running test's own policies, which the launcher applies to the whole gang."""
+    on_retry: Callable[[BaseException], None] | None = None
+    """Told of each in-place retry, so that the test's report can show it."""
+
+
+current = ProcessContext()

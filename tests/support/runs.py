@@ -1,0 +1,99 @@
+"""Runs the launcher, or plain pytest, as a user would, and reads what it reported."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+import disttest
+from disttest._bazel import LAUNCHER_ONLY_VARIABLES
+
+ROOT = Path(disttest.__file__).absolute().parent.parent
+# Only a guard against a hung run; no test depends on its value.
+PATIENCE = 280
+
+
+@dataclasses.dataclass
+class Case:
+    outcome: str  # passed, failed, error, skipped or xfailed
+    message: str = ""
+    text: str = ""
+    properties: dict = dataclasses.field(default_factory=dict)
+
+    @property
+    def first_line(self):
+        return self.text.strip().partition("\n")[0]
+
+
+@dataclasses.dataclass
+class Run:
+    code: int
+    output: str
+    cases: dict
+
+    def __getitem__(self, name):
+        """The case of that name; the combination may be left out if there is only one."""
+        if name in self.cases:
+            return self.cases[name]
+        found = [case for key, case in self.cases.items() if key.partition("[")[0] == name]
+        assert len(found) == 1, f"{len(found)} cases are named {name}:\n{self.output}"
+        return found[0]
+
+    @property
+    def outcomes(self):
+        return {name: case.outcome for name, case in self.cases.items()}
+
+
+def read_junit(path):
+    """Cases by name. A name that stands in several classes is keyed `Class.name` after the first."""
+    cases = {}
+    for element in ElementTree.parse(path).iter("testcase"):
+        case = Case("passed")
+        for tag, outcome in (("skipped", "skipped"), ("error", "error"), ("failure", "failed")):
+            if (child := element.find(tag)) is not None:
+                outcome = "xfailed" if child.get("type") == "pytest.xfail" else outcome
+                case = Case(outcome, child.get("message", ""), child.text or "")
+        case.properties = {p.get("name"): p.get("value") for p in element.iter("property")}
+        name = element.get("name", "")
+        if name in cases:
+            name = f"{element.get('classname').rpartition('.')[2]}.{name}"
+        cases[name] = case
+    return cases
+
+
+def user_environment(**extra):
+    """This process's variables, less those that address this test rather than its child."""
+    private = {*LAUNCHER_ONLY_VARIABLES, "TEST_UNDECLARED_OUTPUTS_DIR", "PYTEST_CURRENT_TEST"}
+    variables = {name: value for name, value in os.environ.items() if name not in private}
+    variables["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [str(ROOT), variables.get("PYTHONPATH")])
+    )
+    return variables | {name: str(value) for name, value in extra.items()}
+
+
+def run_module(module, *args, cwd=None, env=None, stdin=""):
+    env = env or {}
+    with tempfile.TemporaryDirectory() as scratch:
+        xml = Path(env.get("XML_OUTPUT_FILE", Path(scratch, "junit.xml")))
+        xml_option = [] if "XML_OUTPUT_FILE" in env else [f"--junitxml={xml}"]
+        no_cache = [] if cwd else ["-p", "no:cacheprovider"]
+        done = subprocess.run(
+            [sys.executable, "-m", module, *map(str, args), *xml_option, *no_cache],
+            cwd=cwd or scratch,
+            env=user_environment(**env),
+            input=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            timeout=PATIENCE,
+        )
+        return Run(done.returncode, done.stdout, read_junit(xml) if xml.exists() else {})
+
+
+def run_disttest(*args, **options):
+    """Runs `python -m disttest ARGS`, in an empty folder unless `cwd` is given."""
+    return run_module("disttest", *args, **options)
