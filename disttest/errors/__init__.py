@@ -1,0 +1,45 @@
+"""Typed errors for distributed PyTorch code. Importing them loads neither torch nor pytest."""
+
+from disttest.errors._base import DistributedError
+from disttest.errors._kinds import (
+    BackendError,
+    BackendNotInitialized,
+    CheckpointError,
+    CommunicationError,
+    ConfigurationError,
+    FeatureNotAvailable,
+    InternalError,
+    InvalidArgument,
+    IoError,
+    MemoryAllocationFailed,
+    OperationTimeout,
+    ProcessFailure,
+    ProcessGroupNotFound,
+    RankOutOfBounds,
+    SerializationError,
+    TensorShapeMismatch,
+)
+
+__all__ = [
+    "BackendError",
+    "BackendNotInitialized",
+    "CheckpointError",
+    "CommunicationError",
+    "ConfigurationError",
+    "DistributedError",
+    "FeatureNotAvailable",
+    "InternalError",
+    "InvalidArgument",
+    "IoError",
+    "MemoryAllocationFailed",
+    "OperationTimeout",
+    "ProcessFailure",
+    "ProcessGroupNotFound",
+    "RankOutOfBounds",
+    "SerializationError",
+    "TensorShapeMismatch",
+]
+
+# Tracebacks and pickles then carry the public name.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,316 @@
+"""The sixteen kinds of DistributedError. Exceptions compare by identity, hence eq=False."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from disttest.errors._base import DistributedError
+
+
+def _known(value: object, otherwise: str = "unknown") -> str:
+    return otherwise if value is None else str(value)
+
+
+def _operation(name: str | None) -> str:
+    return _known(name, "an operation")
+
+
+@dataclass(eq=False)
+class BackendNotInitialized(DistributedError):
+    """A call needed the default process group, and there is none."""
+
+    _suggestions = (
+        "Initialize the group with torch.distributed.init_process_group before any other call",
+        "Use the same backend, world size and init method on all ranks",
+        "Check that destroy_process_group has not been called already",
+    )
+
+    def _describe(self) -> str:
+        return "the default process group is not initialized; call init_process_group first"
+
+
+@dataclass(eq=False)
+class InvalidArgument(DistributedError):
+    """An argument that the call cannot take."""
+
+    arg: str | None
+    reason: str | None
+    expected: str | None
+
+    _suggestions = (
+        "Check the argument against the call's documentation: src and dst are global ranks",
+        "Give a tensor list one tensor of the same dtype for each member of the group",
+        "Turn on debug logging with TORCH_DISTRIBUTED_DEBUG=DETAIL to see what each rank passes",
+    )
+
+    def _describe(self) -> str:
+        return (
+            f"invalid argument {_known(self.arg, '(name unknown)')}: "
+            f"{_known(self.reason, 'reason unknown')}; "
+            f"expected {_known(self.expected, 'another value')}"
+        )
+
+
+@dataclass(eq=False)
+class CommunicationError(DistributedError):
+    """A connection to a peer or to the store failed."""
+
+    operation: str | None
+    cause: str | None
+
+    _retryable = True
+    _suggestions = (
+        "Check network connectivity between the ranks, and GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME",
+        "Check that all peers still respond: the first rank to fail holds the real cause",
+        "Retry on a new process group; one that has failed stays unusable",
+        "Check the firewall, and that no other process holds MASTER_PORT",
+    )
+
+    def _describe(self) -> str:
+        return (
+            f"communication failed in {_operation(self.operation)}: {_known(self.cause)} "
+            "(likely causes: a network fault, a dead process, a backend fault)"
+        )
+
+
+@dataclass(eq=False)
+class BackendError(DistributedError):
+    """The communication library itself reported a fault."""
+
+    backend: str | None
+    message: str
+
+    _retryable = True
+    _suggestions = (
+        "Turn on the backend's debug logging, such as NCCL_DEBUG=INFO",
+        "Review the configuration: each NCCL rank needs its own GPU, set by torch.cuda.set_device",
+        "Try gloo as a fallback, to tell a fault of the backend from one of the program",
+    )
+
+    def _describe(self) -> str:
+        return (
+            f"backend {_known(self.backend)} failed: {self.message} "
+            "(check that the backend is available and properly configured)"
+        )
+
+
+@dataclass(eq=False)
+class RankOutOfBounds(DistributedError):
+    """A rank that the world does not have."""
+
+    rank: int | None
+    world_size: int | None
+
+    _suggestions = (
+        "Derive ranks from torch.distributed.get_world_size(), not from constants",
+        "Review the configuration: RANK must be below WORLD_SIZE in every process",
+        "If a test needs more ranks, say so with min_world_size",
+    )
+
+    def _describe(self) -> str:
+        if self.world_size is None:
+            valid = "valid ranks are 0 to world_size - 1"
+        elif self.world_size > 0:
+            valid = f"valid ranks are 0 to {self.world_size - 1}"
+        else:
+            valid = "no rank is valid"
+        return (
+            f"rank {_known(self.rank)} is out of bounds for world size "
+            f"{_known(self.world_size)}; {valid}"
+        )
+
+
+@dataclass(eq=False)
+class FeatureNotAvailable(DistributedError):
+    """This build of torch, or this device, lacks something."""
+
+    feature: str | None
+    required_features: str | None
+
+    _suggestions = (
+        "Install or rebuild torch with the feature enabled",
+        "Install the system dependencies that it needs, such as a GPU driver or MPI",
+        "Use another backend or operation",
+    )
+
+    def _describe(self) -> str:
+        return (
+            f"{_known(self.feature, 'a feature')} is not available in this build; "
+            f"it requires {_known(self.required_features, 'something unknown')}"
+        )
+
+
+@dataclass(eq=False)
+class ProcessGroupNotFound(DistributedError):
+    """A group that was destroyed, or that this rank is no member of."""
+
+    group_id: str | None
+    available_groups: list[str] | None
+
+    _suggestions = (
+        "Check that the group has not been destroyed; destroying the default one destroys them all",
+        "Call new_group on every rank, in the same order, and use the result on its members only",
+        "Turn on debug logging with TORCH_CPP_LOG_LEVEL=INFO to see groups come and go",
+    )
+
+    def _describe(self) -> str:
+        groups = self.available_groups
+        available = "unknown" if groups is None else ", ".join(groups) or "none"
+        return (
+            f"process group {_known(self.group_id, '(id unknown)')} was not found; "
+            f"available groups: {available}"
+        )
+
+
+@dataclass(eq=False)
+class TensorShapeMismatch(DistributedError):
+    """Tensors that must have one shape do not."""
+
+    expected: list[int] | None
+    actual: list[int] | None
+
+    _suggestions = (
+        "Use the same tensor shape on all ranks; pad data that is uneven",
+        "Check the data preprocessing (a short last batch) and the model on each rank",
+        "Create tensors in the same way on every rank",
+    )
+
+    def _describe(self) -> str:
+        return (
+            f"expected shape {_known(self.expected)}, got {_known(self.actual)}; "
+            "collectives need the same shape on all ranks"
+        )
+
+
+@dataclass(eq=False)
+class OperationTimeout(DistributedError):
+    """A wait ran past its limit."""
+
+    operation: str | None
+    timeout_secs: float | None
+
+    _retryable = True
+    _suggestions = (
+        "Increase the timeout, if a rank is only slow",
+        "Look for a dead rank or a network fault",
+        "Make sure that all ranks take part in the same collectives, in the same order",
+        "Try asynchronous calls (async_op=True, isend, irecv) where ranks wait for each other",
+    )
+
+    def _describe(self) -> str:
+        limit = "an unknown time" if self.timeout_secs is None else f"{self.timeout_secs} s"
+        return (
+            f"{_operation(self.operation)} timed out after {limit} "
+            "(likely causes: a network fault, a dead process, a rank that never made the call)"
+        )
+
+
+@dataclass(eq=False)
+class ProcessFailure(DistributedError):
+    """A rank's process died or failed."""
+
+    rank: int | None
+    operation: str | None
+    cause: str | None
+
+    _retryable = True
+    _suggestions = (
+        "Turn on fault tolerance (torchrun --max-restarts), if ranks may be lost",
+        "Check the process's health and resources: SIGKILL often means that memory ran out",
+        "Use elastic training (torchrun --nnodes=MIN:MAX) to go on without the lost rank",
+        "Save checkpoints, and restart from the last one",
+    )
+
+    def _describe(self) -> str:
+        return (
+            f"rank {_known(self.rank)} failed in {_operation(self.operation)}: "
+            f"{_known(self.cause)} (surviving the loss of a rank takes fault tolerance)"
+        )
+
+
+@dataclass(eq=False)
+class MemoryAllocationFailed(DistributedError):
+    """Host or device memory ran out."""
+
+    requested_bytes: int | None
+    context: str | None
+
+    _suggestions = (
+        "Reduce the batch size or the model",
+        "Offload parameters or optimizer state to the CPU",
+        "Compress gradients, for example with DDP's fp16_compress_hook",
+        "Check the free memory: all ranks on a host draw on it",
+    )
+
+    def _describe(self) -> str:
+        return (
+            f"could not allocate {_known(self.requested_bytes, 'an unknown number of')} bytes "
+            f"({_known(self.context, 'context unknown')}); memory may be insufficient"
+        )
+
+
+@dataclass(eq=False)
+class _MessageOnly(DistributedError):
+    message: str
+
+    def _describe(self) -> str:
+        return self.message
+
+
+class SerializationError(_MessageOnly):
+    """An object could not be turned into bytes, or back."""
+
+    _suggestions = (
+        "Send plain data or tensors: locks, open files and generators cannot be pickled",
+        "Define functions and classes at the top level of a module, and use no lambda",
+        "Try pickle.dumps on the object's parts to find the one at fault",
+    )
+
+
+class IoError(_MessageOnly):
+    """A file or another resource of the operating system failed."""
+
+    _retryable = True
+    _suggestions = (
+        "Check the path and its permissions; under Bazel a file must be listed in `data`",
+        "If one rank writes what another reads, put a barrier between the two",
+        "Check the free disk space and the limit on open files",
+    )
+
+
+class InternalError(_MessageOnly):
+    """A failure of no other kind."""
+
+
+class ConfigurationError(_MessageOnly):
+    """The settings of a process group are wrong or incomplete."""
+
+    _suggestions = (
+        "Review the configuration: env:// needs RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT",
+        "Check the backend's name, and register a custom backend before the group is made",
+        "Call init_process_group once; a test that makes its own group needs init=False",
+    )
+
+    def _describe(self) -> str:
+        return f"{self.message} (review the distributed configuration)"
+
+
+@dataclass(eq=False)
+class CheckpointError(DistributedError):
+    """Saving or loading a checkpoint failed."""
+
+    operation: str | None
+    cause: str | None
+
+    _retryable = True
+    _suggestions = (
+        "Check that every rank uses the same folder, and that it holds a .metadata file",
+        "Call save and load on all ranks, with state dicts that have the same keys",
+        "Try an earlier checkpoint as a fallback, in case this one was cut short",
+    )
+
+    def _describe(self) -> str:
+        return (
+            f"checkpoint {_known(self.operation, 'operation')} failed: {_known(self.cause)} "
+            "(check permissions and disk space)"
+        )
