@@ -1,0 +1,152 @@
+"""What dist_py_test expands to."""
+
+load("//tools:defs.bzl", "dist_py_test", "worker_platforms")
+load(":expect.bzl", "attribute", "expect", "targets")
+
+_PYTEST_ARGS = ["--rootdir=.", "--confcutdir=.", "$(rootpaths sample.py)"]
+
+def _subject(name, srcs = ["sample.py"], tags = [], **kwargs):
+    dist_py_test(name = name, srcs = srcs, tags = ["manual"] + tags, **kwargs)
+
+def _tags(target):
+    return sorted([tag for tag in attribute(target, "tags") if tag != "manual"])
+
+def _matrix():
+    _subject(
+        "matrix",
+        backends = ["gloo", "nccl"],
+        world_sizes = [1, 2, 3],
+        exclude = ["gloo_w1", "nccl_w1_1gpu", "nccl_w3"],
+        shard_count = {"gloo": 3},
+        share_gpu = True,
+        tags = ["mine", "gloo"],
+    )
+    gloo = ["matrix_gloo_w2", "matrix_gloo_w3"]
+    nccl = ["matrix_nccl_w1", "matrix_nccl_w2", "matrix_nccl_w2_1gpu", "matrix_nccl_w3_1gpu"]
+    expect("names_test", [
+        (targets("matrix", "py_test"), gloo + nccl),
+        (targets("matrix", "test_suite"), ["matrix", "matrix_gloo", "matrix_nccl"]),
+        (attribute("matrix", "tests"), [":" + name for name in gloo + nccl]),
+        (attribute("matrix_gloo", "tests"), [":" + name for name in gloo]),
+        (attribute("matrix_nccl", "tests"), [":" + name for name in nccl]),
+    ])
+    gpu = ["gloo", "gpu", "mine"]
+    expect("tags_test", [
+        (_tags("matrix_gloo_w2"), ["gloo", "mine", "world_size_2"]),
+        (_tags("matrix_nccl_w1"), gpu + ["nccl", "requires-gpu-nvidia", "world_size_1"]),
+        (_tags("matrix_nccl_w2"), gpu + ["multi_gpu", "nccl", "requires-gpu-nvidia", "world_size_2"]),
+        (_tags("matrix_nccl_w2_1gpu"), gpu + ["nccl", "requires-gpu-nvidia", "world_size_2"]),
+        (attribute("matrix", "tags"), ["manual"]),
+    ])
+    common = ["--target-world-sizes=1,2,3"] + _PYTEST_ARGS
+    nccl_w2 = ["--backend='nccl'", "--world-size=2"]
+    expect("sharing_test", [
+        (attribute("matrix_gloo_w3", "args"), ["--backend='gloo'", "--world-size=3"] + common),
+        (attribute("matrix_nccl_w2", "args"), nccl_w2 + ["--no-share-gpu"] + common),
+        (attribute("matrix_nccl_w2_1gpu", "args"), nccl_w2 + ["--share-gpu"] + common),
+    ])
+    expect("shards_by_backend_test", [
+        (attribute("matrix_gloo_w2", "shard_count"), 3),
+        (attribute("matrix_nccl_w2", "shard_count"), -1),
+    ])
+
+def _defaults():
+    _subject("defaults")
+    expect("defaults_test", [
+        (targets("defaults", "py_test"), ["defaults_gloo_w2"]),
+        (attribute("defaults_gloo_w2", "exec_properties"), {}),
+        (attribute("defaults_gloo_w2", "target_compatible_with"), []),
+        (attribute("defaults_gloo_w2", "legacy_create_init"), 0),
+    ])
+
+def _named_backends():
+    _subject("named", backends = {"mixed": "cpu:gloo,cuda:nccl", "odd": "it's $5", "host": "cpu:gloo"})
+    expect("named_backends_test", [
+        (targets("named", "py_test"), ["named_host_w2", "named_mixed_w2", "named_odd_w2"]),
+        (attribute("named_mixed_w2", "args")[0], "--backend='cpu:gloo,cuda:nccl'"),
+        (attribute("named_odd_w2", "args")[0], "--backend='it'\\''s $$5'"),
+        (_tags("named_mixed_w2"), ["gpu", "mixed", "multi_gpu", "requires-gpu-nvidia", "world_size_2"]),
+        (_tags("named_host_w2"), ["host", "world_size_2"]),
+    ])
+
+def _options():
+    passed_on = {
+        "data": [":nested/sample.py"],
+        "env": {"COLOUR": "blue"},
+        "flaky": True,
+        "shard_count": 2,
+        "size": "large",
+        "timeout": "short",
+        "visibility": ["//tests:__subpackages__"],
+    }
+    _subject(
+        "options",
+        world_sizes = [2, 4],
+        exclude = ["gloo_w4"],
+        preload = ["a.b", "c"],
+        single_process = True,
+        case_timeout = 2.5,
+        args = ["-x"],
+        deps = ["//disttest"],
+        **passed_on
+    )
+    expect("usual_attributes_test", [
+        (attribute("options_gloo_w2", key), value)
+        for key, value in passed_on.items()
+    ] + [
+        (attribute("options", "visibility"), passed_on["visibility"]),
+        (attribute("options_gloo_w2", "deps"), ["//disttest:disttest", "//tools/private:launcher_deps"]),
+    ])
+    expect("launcher_options_test", [(
+        attribute("options_gloo_w2", "args")[2:],
+        ["--target-world-sizes=2", "--preload=a.b", "--preload=c", "--single-process"] +
+        ["--case-timeout=2.5"] + _PYTEST_ARGS + ["-x"],
+    )])
+
+def _conftests():
+    _subject("found", srcs = ["nested/sample.py"])
+    _subject("listed", srcs = ["sample.py", ":conftest.py"])
+    main = "//tools/private:launcher_main.py"
+    expect("conftest_test", [
+        (
+            attribute("found_gloo_w2", "srcs"),
+            [":nested/sample.py", ":conftest.py", ":nested/conftest.py", main],
+        ),
+        (attribute("listed_gloo_w2", "srcs"), [":sample.py", ":conftest.py", main]),
+        (attribute("listed_gloo_w2", "args")[3:], _PYTEST_ARGS),
+    ])
+
+def _site(needs):
+    return {"gpus": str(needs.gpus), "job": "{} x{}".format(needs.backend, needs.world_size)}
+
+def _workers():
+    _subject(
+        "routed",
+        backends = ["gloo", "gloo_cuda"],
+        world_sizes = [4],
+        share_gpu = True,
+        worker_properties = _site,
+    )
+    _subject("overridden", worker_properties = _site, exec_properties = {"test.job": "mine"})
+    worker_platforms(name = "pools", worker_properties = _site)
+    expect("worker_properties_test", [
+        (attribute(target, "exec_properties"), properties)
+        for target, properties in {
+            "overridden_gloo_w2": {"test.gpus": "0", "test.job": "mine"},
+            "pools_cpu": {"gpus": "0", "job": "None x1"},
+            "pools_gpu": {"gpus": "1", "job": "None x1"},
+            "routed_gloo_cuda_w4": {"test.gpus": "4", "test.job": "gloo_cuda x4"},
+            "routed_gloo_cuda_w4_1gpu": {"test.gpus": "1", "test.job": "gloo_cuda x4"},
+            "routed_gloo_w4": {"test.gpus": "0", "test.job": "gloo x4"},
+        }.items()
+    ])
+
+# buildifier: disable=unnamed-macro
+def expansion_tests():
+    """Declares the tests, and the manual targets that they look at."""
+    _matrix()
+    _defaults()
+    _named_backends()
+    _options()
+    _conftests()
+    _workers()

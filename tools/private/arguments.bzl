@@ -1,0 +1,158 @@
+"""Checks of dist_py_test's arguments. Each gives a sentence that says what to write, or None."""
+
+visibility([
+    "//tests/bazel/...",
+    "//tools/...",
+])
+
+MAX_WORLD_SIZE = 256
+
+# Bazel's own limit.
+_MAX_SHARDS = 50
+
+_NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
+
+_REFUSED = {
+    "backend": 'write backends = ["gloo"], a list',
+    "main": "the launcher is the main program, so remove it and list the test files in srcs",
+    "timeouts": "write timeout for the target, or case_timeout for each test",
+    "world_size": "write world_sizes = [2], a list",
+}
+
+def _is_list_of(value, *types):
+    return type(value) in ("list", "tuple") and all([type(item) in types for item in value])
+
+def _is_name(value):
+    return type(value) == "string" and value != "" and value.strip(_NAME_CHARACTERS) == ""
+
+def _is_count(value, limit):
+    return type(value) == "int" and value >= 1 and value <= limit
+
+def _repeated(values):
+    return [value for index, value in enumerate(values) if value in values[:index]]
+
+def _expected(attribute, what, example, value):
+    return "{} must be {}, not {}. Write, for example, {} = {}.".format(
+        attribute,
+        what,
+        repr(value),
+        attribute,
+        example,
+    )
+
+def is_conftest(source):
+    return str(source).replace(":", "/").split("/")[-1] == "conftest.py"
+
+def _srcs(srcs):
+    if not _is_list_of(srcs, "string", "Label") or all([is_conftest(src) for src in srcs]):
+        return _expected("srcs", "a list with at least one test file", '["my_test.py"]', srcs)
+    return None
+
+def _backends(backends):
+    named = '{"mixed": "cpu:gloo,cuda:nccl"}'
+    if type(backends) == "dict":
+        names, values = backends.keys(), backends.values()
+    else:
+        names, values = backends, backends
+    if not values or not _is_list_of(values, "string") or "" in values:
+        return _expected("backends", "a list or dict of backends", '["gloo", "nccl"]', backends)
+    for name, value in zip(names, values):
+        if "," in value and ":" not in value:
+            return "{} is several backends. Give each its own entry in backends.".format(repr(value))
+        if not _is_name(name):
+            return ("{} cannot be part of a target's name. Name the backend with letters, digits " +
+                    "and underscores in a dict: backends = {}.").format(repr(name), named)
+    if _repeated(names):
+        return "backends has {} twice. Remove one.".format(repr(_repeated(names)[0]))
+    return None
+
+def _world_sizes(sizes):
+    if not sizes or not _is_list_of(sizes, "int") or not all([_is_count(n, MAX_WORLD_SIZE) for n in sizes]):
+        what = "a list of whole numbers from 1 to {}".format(MAX_WORLD_SIZE)
+        return _expected("world_sizes", what, "[2, 4]", sizes)
+    if _repeated(sizes):
+        return "world_sizes has {} twice. Remove one.".format(_repeated(sizes)[0])
+    return None
+
+def _shard_count(shard_count, backends):
+    by_backend = shard_count if type(shard_count) == "dict" else {}
+    for name in by_backend:
+        if name not in backends:
+            return "shard_count names the backend {}. Use the names in backends: {}.".format(
+                repr(name),
+                ", ".join(list(backends)),
+            )
+    counts = by_backend.values() if type(shard_count) == "dict" else [shard_count]
+    if shard_count != None and not all([_is_count(count, _MAX_SHARDS) for count in counts]):
+        what = "a number from 1 to {}, or a dict of such numbers by backend".format(_MAX_SHARDS)
+        return _expected("shard_count", what, '{"gloo": 2}', shard_count)
+    return None
+
+def _preload(preload):
+    if not _is_list_of(preload, "string") or not all([
+        _is_name(part)
+        for module in preload
+        for part in module.split(".")
+    ]):
+        return _expected("preload", "a list of module names", '["my_package.model"]', preload)
+    return None
+
+def _case_timeout(seconds):
+    if seconds != None and (type(seconds) not in ("int", "float") or seconds <= 0):
+        return _expected("case_timeout", "a number of seconds above 0", "60", seconds)
+    return None
+
+def _switch(attribute, value):
+    return None if type(value) == "bool" else _expected(attribute, "True or False", "True", value)
+
+def _strings(attribute, value, example):
+    if not _is_list_of(value, "string"):
+        return _expected(attribute, "a list of strings", example, value)
+    return None
+
+def _args(args):
+    if type(args) == "select":
+        return None
+    problem = _strings("args", args, '["-x"]')
+    for arg in [] if problem else args:
+        option = arg.replace("=", " ").split(" ")[0]
+        if option in ("--backend", "--world-size"):
+            attribute = option[2:].replace("-", "_") + "s"
+            return "args has {}, which each target sets itself. Write {} = [...].".format(option, attribute)
+    return problem
+
+def _other_attributes(attributes):
+    for name, remedy in _REFUSED.items():
+        if name in attributes:
+            return "there is no attribute {}: {}.".format(name, remedy)
+    return None
+
+def argument_problem(
+        *,
+        srcs,
+        backends = ["gloo"],
+        world_sizes = [2],
+        exclude = [],
+        shard_count = None,
+        share_gpu = False,
+        preload = [],
+        single_process = False,
+        case_timeout = None,
+        args = [],
+        tags = [],
+        **attributes):
+    """Gives the first thing that is wrong with the arguments, or None."""
+    return (
+        _other_attributes(attributes) or
+        _srcs(srcs) or
+        _backends(backends) or
+        _world_sizes(world_sizes) or
+        _strings("exclude", exclude, '["nccl_w3"]') or
+        _shard_count(shard_count, backends) or
+        _switch("share_gpu", share_gpu) or
+        _preload(preload) or
+        _switch("single_process", single_process) or
+        _case_timeout(case_timeout) or
+        _args(args) or
+        _strings("tags", tags, '["manual"]')
+    )
