@@ -2,15 +2,53 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn, ParamSpec, TypeVar
+
 from disttest import _context
+from disttest._decorators.arguments import require_plain_function
 from disttest._testing.case import TestCase
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+@dataclasses.dataclass(frozen=True)
+class RankProcess:
+    """The process of one rank."""
+
+    rank: int
+    pid: int
+
+
+def _is_supervised() -> bool:
+    """False under a runner that would call a test once, in its own process, and report a pass."""
+    return "disttest._plugin" in sys.modules
+
+
+def _refuse_to_run() -> NoReturn:
+    raise RuntimeError(
+        "this test must run on ranks: run it with `disttest FILE`, with dist_py_test, or with "
+        "pytest and the disttest plugin"
+    )
 
 
 class DistTestCase(TestCase):
     """A TestCase whose tests run on every rank of a process group."""
 
     MANAGER_PROCESS_RANK = -1
+    """The `rank` of a process that is in no group, such as that of a single_process test."""
     _disttest_runs_on_ranks = True
+
+    def __init__(self, method_name: str = "runTest", *, methodName: str | None = None) -> None:
+        super().__init__(method_name, methodName=methodName)
+        method = getattr(self, self._testMethodName, None)
+        if method is not None and not _is_supervised():
+            setattr(self, self._testMethodName, functools.wraps(method)(lambda: _refuse_to_run()))
 
     @property
     def rank(self) -> int:
@@ -18,7 +56,41 @@ class DistTestCase(TestCase):
         return self.MANAGER_PROCESS_RANK if rank is None else rank
 
     @property
+    def processes(self) -> list[RankProcess]:
+        """The processes that run this test, in rank order; none outside a rank."""
+        return [RankProcess(rank, pid) for rank, pid in enumerate(_context.current.rank_pids)]
+
+    @property
     def world(self) -> _context.World:
+        """What the `world` fixture gives."""
         if _context.current.world is None:
-            raise RuntimeError("this test must run on ranks: use `disttest FILE` or pytest")
+            _refuse_to_run()
         return _context.current.world()
+
+    @staticmethod
+    def manager_join(fn: Callable[_P, _R]) -> Callable[_P, _R]:
+        """Makes any test run on ranks, under the verdict of the supervising process.
+
+        The tests of a DistTestCase do so without it.
+        """
+        import pytest
+
+        require_plain_function("manager_join", fn)
+
+        @functools.wraps(fn)
+        def joined(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            if _context.current.rank is None:
+                _refuse_to_run()
+            return fn(*args, **kwargs)
+
+        marks: list[Any] = getattr(fn, "pytestmark", [])
+        if any(mark.name == "distributed" for mark in marks):
+            return joined
+        return pytest.mark.distributed(joined)
+
+    @classmethod
+    def _get_tempdir_path_cls(cls) -> str:
+        # absl empties a test's folder when it makes it, so ranks cannot share one.
+        folder: str = super()._get_tempdir_path_cls()
+        rank = _context.current.rank
+        return folder if rank is None else os.path.join(folder, f"rank{rank}-{os.getpid()}")

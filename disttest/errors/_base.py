@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 # The kinds derive from this module's class, so they are looked up only when they are needed.
 import disttest.errors as errors
-
-if TYPE_CHECKING:
-    from torch.distributed import DistError
 
 _ORIGINAL_ATTRIBUTE = "_disttest_error"
 
@@ -67,11 +64,11 @@ class DistributedError(RuntimeError):
         error.__cause__ = exc
         return error
 
-    def to_torch(self) -> DistError:
+    def to_torch(self) -> RuntimeError:
         """The nearest torch.distributed exception, with this message. This imports torch."""
         import torch.distributed as dist
 
-        torch_class = dist.DistError
+        torch_class: type[RuntimeError] = dist.DistError
         if isinstance(self, errors.BackendError):
             torch_class = dist.DistBackendError
         elif isinstance(self, errors.CommunicationError):

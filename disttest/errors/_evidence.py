@@ -16,7 +16,7 @@ _SOURCE_LOCATION = re.compile(r"\[(enforce fail at )?[^\]\s]+\.(cc|cpp|h):\d+\] 
 @dataclasses.dataclass(frozen=True)
 class Evidence:
     class_names: frozenset[str]
-    """The exception's class and all its bases."""
+    """Those of the exception's class and its bases that Python or torch defines."""
     text: str
     operation: str | None = None
     """The torch.distributed function that the program called."""
@@ -71,7 +71,12 @@ class Evidence:
 
 
 def _names_of(exception_class: type) -> frozenset[str]:
-    return frozenset(base.__name__ for base in exception_class.__mro__)
+    """A program's own class may share a name with one of torch's, and so does not count."""
+    return frozenset(
+        base.__name__
+        for base in exception_class.__mro__
+        if base.__module__.partition(".")[0] in ("builtins", "_pickle", "torch")
+    )
 
 
 def _text_of(exc: BaseException) -> str:

@@ -60,7 +60,7 @@ class CommunicationError(DistributedError):
 
     _retryable = True
     _suggestions = (
-        "Check network connectivity between the ranks, and GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME",
+        "Check the ranks' network connectivity, and GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME",
         "Check that all peers still respond: the first rank to fail holds the real cause",
         "Retry on a new process group; one that has failed stays unusable",
         "Check the firewall, and that no other process holds MASTER_PORT",

@@ -1,0 +1,1 @@
+"""Decorators for tests. They load torch or pytest only when they are used."""

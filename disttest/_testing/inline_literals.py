@@ -1,0 +1,102 @@
+"""Rewrites the string literal that a call passes as its expectation.
+
+A running frame knows its place in the file as it was imported, but any rank may have edited the
+file since. Edits change only the text of literals, so the Nth literal then is the Nth literal now.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import string
+from pathlib import Path
+
+import expecttest
+
+from disttest._testing import source_tree
+
+_TRIPLE_QUOTES = (b'"""', b"'''", b'r"""', b"r'''")
+_WRITABLE = frozenset(string.printable) - {"\r"}
+
+_sources_as_imported: dict[str, bytes] = {}
+
+
+def remember(filename: str) -> bytes:
+    """The file as it was at the first call, which is best made while the file is imported."""
+    if filename not in _sources_as_imported:
+        _sources_as_imported[filename] = Path(filename).read_bytes()
+    return _sources_as_imported[filename]
+
+
+def rewrite(call: inspect.Traceback, old: str, new: str) -> None:
+    place = f"{call.filename}:{call.lineno}"
+    if not _WRITABLE.issuperset(new):
+        raise ValueError(
+            f"cannot accept at {place}: an inline expectation takes printable ASCII only, not "
+            f"{min(set(new) - _WRITABLE)!r}; use assertExpected"
+        )
+    path = source_tree.locate(Path(call.filename))
+    with source_tree.locked(path):
+        imported, current = remember(call.filename), path.read_bytes()
+        ordinal = _ordinal_of_argument(imported, call, old)
+        literals = _literals(ast.parse(current))
+        if len(literals) != len(_literals(ast.parse(imported))):
+            raise RuntimeError(f"cannot accept at {place}: the file was edited during the run")
+        literal = literals[ordinal]
+        if literal.value == new:
+            return
+        if literal.value != old:
+            raise AssertionError(
+                f"cannot accept two different outputs at {place}: {literal.value!r} and {new!r}; "
+                "give each its own call"
+            )
+        edited = _with_text(current, literal, new)
+        if current == imported:
+            source_tree.write(path.with_name(f"{path.name}.bak"), current)
+        source_tree.write(path, edited)
+
+
+def _literals(tree: ast.AST) -> list[ast.Constant]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+
+
+def _span(source: bytes, literal: ast.Constant) -> slice:
+    lines = source.splitlines(keepends=True)
+
+    def offset(line: int | None, column: int | None) -> int:
+        assert line is not None and column is not None, "parsed nodes have ends"
+        return sum(map(len, lines[: line - 1])) + column
+
+    return slice(
+        offset(literal.lineno, literal.col_offset),
+        offset(literal.end_lineno, literal.end_col_offset),
+    )
+
+
+def _ordinal_of_argument(source: bytes, call: inspect.Traceback, text: str) -> int:
+    tree = ast.parse(source)
+    end = call.positions and (call.positions.end_lineno, call.positions.end_col_offset)
+    arguments = [
+        argument
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and (node.end_lineno, node.end_col_offset) == end
+        for argument in (*node.args, *(keyword.value for keyword in node.keywords))
+        if isinstance(argument, ast.Constant)
+        and argument.value == text
+        and source[_span(source, argument)].startswith(_TRIPLE_QUOTES)
+    ]
+    if not arguments:
+        raise RuntimeError(
+            f"cannot accept at {call.filename}:{call.lineno}: the call does not pass its "
+            "expectation as a triple-quoted literal; a helper that passes one on needs skip=1"
+        )
+    return _literals(tree).index(arguments[-1])
+
+
+def _with_text(source: bytes, literal: ast.Constant, text: str) -> bytes:
+    span = _span(source, literal)
+    old = source[span].decode()
+    new, _ = expecttest.replace_string_literal(old, 1, old.count("\n") + 1, text)
+    if ast.literal_eval(f"({new})") != text:
+        raise RuntimeError(f"cannot accept at line {literal.lineno}: write it as one literal")
+    return source[: span.start] + new.encode() + source[span.stop :]

@@ -1,0 +1,25 @@
+"""TCP ports on loopback, for tests that make their own group."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def reserved_port() -> Iterator[int]:
+    """A port that the kernel gives to nobody else meanwhile, but on which a store can listen.
+
+    Linux lets sockets that set SO_REUSEADDR, as torch's do, share a port while only one listens.
+    """
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        yield holder.getsockname()[1]
+
+
+def free_port() -> int:
+    """A port that was free a moment ago. Another process may take it: prefer a file store."""
+    with reserved_port() as port:
+        return port
