@@ -1,0 +1,101 @@
+"""A barrier holds every member until the last arrives, and gives up at the group's timeout."""
+
+from __future__ import annotations
+
+import datetime
+import time
+
+import torch
+import torch.distributed as dist
+
+from disttest.conformance._case import ConformanceCase, Group, Scope
+
+_DEADLINE_SECONDS = 0.3
+_ROOT_DELAY_SECONDS = 0.4
+_TIMEOUT_SLACK_SECONDS = 0.1
+_GAVE_UP = "(?i)timed out|timeout|closed|failed to pass monitoredBarrier"
+
+
+def _barrier_waits(case: ConformanceCase, group: Group) -> None:
+    # NCCL must be told the device, or it guesses one from the rank.
+    device_ids = [group.device.index] if case.transport == "nccl" else None
+    deadline = torch.zeros(1, dtype=torch.float64, device=group.device)
+    # The first call may take seconds to connect, which would outlast the first deadline.
+    dist.all_reduce(deadline, group=group.handle)
+    group.wait_for_device()
+    for root in group.members:
+        deadline.fill_(time.time() + _DEADLINE_SECONDS if group.rank == root else torch.inf)
+        dist.broadcast(deadline, root, group=group.handle)
+        # Read first: afterwards, reading would itself wait for the GPU to finish the barrier.
+        earliest_exit = deadline.item()
+        if group.rank == root:
+            time.sleep(_ROOT_DELAY_SECONDS)
+        dist.barrier(group.handle, device_ids=device_ids)
+        case.assertGreaterEqual(
+            time.time(), earliest_exit, f"left the barrier before rank {root} entered it"
+        )
+
+
+class TestBarrier(ConformanceCase):
+    def _require_gloo(self) -> None:
+        if dist.get_backend() != "gloo":
+            self.skipTest(f"only gloo is known to raise at a timeout, not {self.world.backend}")
+
+    def _check_lone_barrier_times_out(self, group: Group, timeout: datetime.timedelta) -> None:
+        # A member that is still connecting must not see the caller give up.
+        self.sync()
+        if self.rank == group.members[0]:
+            start = time.monotonic()
+            with self.assertRaisesRegex(RuntimeError, _GAVE_UP):
+                dist.barrier(group.handle)
+            self.assertGreaterEqual(
+                time.monotonic() - start,
+                timeout.total_seconds() - _TIMEOUT_SLACK_SECONDS,
+                "the barrier gave up before the group's timeout",
+            )
+        self.release(group)
+
+    def _check_timeout_of_new_group(self, scope: Scope, seconds: int) -> None:
+        self._require_gloo()
+        timeout = datetime.timedelta(seconds=seconds)
+        self._check_lone_barrier_times_out(self.make_group(scope, timeout), timeout)
+
+    def test_barrier_timeout_global(self) -> None:
+        self._require_gloo()
+        timeout = datetime.timedelta(seconds=1)
+        world = self.world
+        group = self.make_group(Scope.WORLD)
+        dist.destroy_process_group()
+        self.sync()
+        store = self.file_store("rendezvous")
+        dist.init_process_group(
+            "gloo", store=store, rank=world.rank, world_size=world.size, timeout=timeout
+        )
+        self._check_lone_barrier_times_out(group, timeout)
+
+    def test_barrier_timeout_group(self) -> None:
+        self._check_timeout_of_new_group(Scope.SUB, seconds=5)
+
+    def test_barrier_timeout_full_group(self) -> None:
+        self._check_timeout_of_new_group(Scope.FULL, seconds=1)
+
+    def test_barrier(self) -> None:
+        self.check(Scope.WORLD, _barrier_waits)
+
+    def test_barrier_group(self) -> None:
+        self.check(Scope.SUB, _barrier_waits)
+
+    def test_barrier_full_group(self) -> None:
+        self.check(Scope.FULL, _barrier_waits)
+
+    def test_barrier_cuda(self) -> None:
+        self.require_gpu()
+        self.check(Scope.WORLD, _barrier_waits)
+
+    def test_barrier_group_cuda(self) -> None:
+        self.require_gpu()
+        self.check(Scope.SUB, _barrier_waits)
+
+    def test_barrier_full_group_cuda(self) -> None:
+        self.require_gpu()
+        self.check(Scope.FULL, _barrier_waits)
