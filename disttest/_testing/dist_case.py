@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import NoReturn, ParamSpec, TypeVar
 
 from disttest import _context
 from disttest._decorators.arguments import require_plain_function
@@ -83,10 +83,10 @@ class DistTestCase(TestCase):
                 _refuse_to_run()
             return fn(*args, **kwargs)
 
-        marks: list[Any] = getattr(fn, "pytestmark", [])
-        if any(mark.name == "distributed" for mark in marks):
-            return joined
-        return pytest.mark.distributed(joined)
+        marks = getattr(fn, "pytestmark", [])
+        if all(mark.name != "distributed" for mark in marks):
+            vars(joined)["pytestmark"] = [*marks, pytest.mark.distributed.mark]
+        return joined
 
     @classmethod
     def _get_tempdir_path_cls(cls) -> str:

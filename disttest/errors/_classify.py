@@ -69,9 +69,11 @@ def _shapes(expected: str | None, actual: str | None) -> _Builder:
 
 def _timeout(seen: Evidence) -> DistributedError:
     seconds: float | None = seen.number(r"after (\d+) seconds")
-    if (milliseconds := seen.number(r"(\d+) ?(?:ms|milliseconds)\b")) is not None:
+    if (milliseconds := seen.number(r"Timeout\(ms\)=(\d+)", r"(\d+) ?ms\b")) is not None:
         seconds = milliseconds / 1000 if milliseconds % 1000 else milliseconds // 1000
-    operation = seen.operation or seen.find(r"for (\w+) operation", r"\b(wait|Wait) timeout")
+    operation = seen.operation or seen.find(r"for (\w+) operation", r"OpType=(\w+)")
+    if operation is None and re.search("[Ww]ait timeout|waiting for key", seen.text):
+        operation = "a wait on the store"
     return kinds.OperationTimeout(operation, seconds)
 
 
