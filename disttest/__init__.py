@@ -1,6 +1,8 @@
 """Test infrastructure for torch.distributed.
 
 Importing this package loads neither torch nor pytest: each name is loaded when it is first used.
+
+PYTEST_DONT_REWRITE, since the launcher imports this package before it starts pytest.
 """
 
 import importlib
@@ -10,6 +12,7 @@ from disttest import errors as errors
 from disttest._context import World as World
 
 if TYPE_CHECKING:
+    from disttest import faults as faults
     from disttest._decorators.conditions import clear_cache_before_run as clear_cache_before_run
     from disttest._decorators.conditions import run_on_environment_flag as run_on_environment_flag
     from disttest._decorators.conditions import skip_if_backend_missing as skip_if_backend_missing
@@ -66,10 +69,12 @@ _NAMES_BY_MODULE = {
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
-__all__ = ["World", "errors", *_MODULE_BY_NAME]
+__all__ = ["World", "errors", "faults", *_MODULE_BY_NAME]
 
 
 def _load(name: str) -> object:
+    if name == "faults":
+        return importlib.import_module(f"{__name__}.faults")
     if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = f"{__name__}.{_MODULE_BY_NAME[name]}"
