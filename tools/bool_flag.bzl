@@ -1,5 +1,7 @@
 """A command-line switch."""
 
+visibility("//...")
+
 def _bool_flag_impl(_ctx):
     return []
 
