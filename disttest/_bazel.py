@@ -46,6 +46,7 @@ class BazelEnvironment:
     workspace_dir: Path | None = None
     """The source tree; known under `bazel run` only."""
     coverage_dir: Path | None = None
+    coverage_manifest: Path | None = None
 
     @classmethod
     def read(cls, variables: Mapping[str, str] = os.environ) -> BazelEnvironment:
@@ -83,6 +84,7 @@ class BazelEnvironment:
             workspace_name=text("TEST_WORKSPACE"),
             workspace_dir=path("BUILD_WORKSPACE_DIRECTORY"),
             coverage_dir=path("COVERAGE_DIR"),
+            coverage_manifest=path("COVERAGE_MANIFEST"),
         )
         if not 0 <= environment.shard_index < environment.shard_count:
             raise ValueError(
@@ -90,3 +92,14 @@ class BazelEnvironment:
                 f"below TEST_TOTAL_SHARDS ({environment.shard_count})"
             )
         return environment
+
+    def warn(self, text: str) -> None:
+        """Bazel shows this beside the target's result."""
+        if self.warnings_file is not None:
+            with self.warnings_file.open("a", encoding="utf-8", errors="replace") as file:
+                print(text, file=file)
+
+    def blame_infrastructure(self, component: str, description: str) -> None:
+        if self.infrastructure_failure_file is not None:
+            text = f"{component}\n{' '.join(description.split())}\n"
+            self.infrastructure_failure_file.write_text(text, encoding="utf-8")

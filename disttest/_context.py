@@ -10,12 +10,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
+    from disttest._protocol.events import Fault
+
 DEFAULT_SEED = 1234
 
 # A test class whose attribute of this name is true runs on ranks, also under plain pytest.
 RUNS_ON_RANKS_ATTRIBUTE = "_disttest_runs_on_ranks"
 # A function's attribute of this name holds its tuple of RetryPolicy, innermost first.
 RETRY_ATTRIBUTE = "_disttest_retry_policies"
+# The pytest plugin of this name is registered in ranks only.
+RANK_PLUGIN = "disttest-rank"
+# And this one under the disttest command only, where every test runs on ranks.
+LAUNCHER_PLUGIN = "disttest._launcher.session"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +34,8 @@ class World:
     device: torch.device
     tmp_path: Path
     """An empty folder for this test, shared by all ranks."""
+    phase: int = 0
+    """Which of the marker's `phases` is running."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +44,11 @@ class RetryPolicy:
 
     accepts: Callable[[BaseException], bool]
     max_try: int | None
+
+
+def retry_policies(item: object) -> tuple[RetryPolicy, ...]:
+    """Those of a pytest item's function."""
+    return getattr(getattr(item, "obj", None), RETRY_ATTRIBUTE, ())
 
 
 @dataclasses.dataclass
@@ -53,6 +66,8 @@ class ProcessContext:
     """The running test's own policies, which the launcher applies to the whole gang."""
     on_retry: Callable[[BaseException], None] | None = None
     """Told of each in-place retry, so that the test's report can show it."""
+    inject: Callable[[Fault], None] | None = None
+    """Plans a fault for the running test; None outside a test on ranks."""
 
 
 current = ProcessContext()

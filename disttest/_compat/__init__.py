@@ -1,0 +1,1 @@
+"""Runs the multi-process test cases of torch on our ranks."""

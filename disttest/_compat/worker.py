@@ -1,0 +1,117 @@
+"""A rank's part in a test of torch's MultiProcessTestCase or MultiProcContinuousTest."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import os
+import unittest
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch.distributed as dist
+
+from disttest import _context, _frames, _torch_private
+from disttest._protocol import commands
+from disttest._rank.collection import LazyCollection
+from disttest._rank.outcomes import Outcomes
+
+__tracebackhide__ = True
+
+_SKIPS = (unittest.SkipTest, pytest.skip.Exception)
+
+
+class _SilentParent:
+    """Stands for the pipe to torch's supervisor: the controller has been told more already."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self._never_readable, self._held_open = os.pipe()
+
+    def fileno(self) -> int:
+        return self._never_readable
+
+    def send(self, message: object) -> None:
+        pass
+
+    def close(self) -> None:
+        self.closed = True
+
+
+class TorchCaseWorker:
+    def __init__(
+        self, collection: LazyCollection, outcomes: Outcomes, order: commands.Fork
+    ) -> None:
+        self._collection = collection
+        self._outcomes = outcomes
+        self._order = order
+        self._has_told = False
+        self.lasting_group: dist.ProcessGroup | None = None
+        """That of a MultiProcContinuousTest."""
+        self.is_spent = False
+        """A rank of a MultiProcessTestCase exits after its one test."""
+
+    def run(self, command: commands.RunTorchCase) -> int | None:
+        """Returns the code that the test passed to sys.exit, unless that only repeats its outcome."""
+        module = self._collection.import_module(command.path)
+        case: Any = functools.reduce(getattr, command.class_names, module)
+        # As in the processes that torch spawns. These tests may start processes of their own.
+        multiprocessing.set_start_method("spawn", force=True)
+        _context.current.rank = None
+        self._has_told = False
+        try:
+            if issubclass(case, _torch_private.test_harness().MultiProcessTestCase):
+                self.is_spent = True
+                self._run_once(case, command)
+            else:
+                self._run_in_lasting_group(case, command)
+        except _SKIPS as skip:
+            self._skip(skip, str(skip))
+        except SystemExit as leaving:
+            if self._has_told:
+                return None
+            if (reason := _torch_private.skip_reason(leaving.code)) is None:
+                return leaving.code if isinstance(leaving.code, int | None) else 1
+            self._skip(leaving, reason)
+        return None
+
+    def _run_once(self, case: Any, command: commands.RunTorchCase) -> None:
+        # torch turns the test's exception into text and an exit code, so take it on the way.
+        join_or_run = case.join_or_run
+        case.join_or_run = lambda instance, test: join_or_run(instance, self._telling(test))
+        case._run(
+            self._order.rank,
+            command.method,
+            command.store_file,
+            _SilentParent(),
+            **command.keywords,
+        )
+
+    def _run_in_lasting_group(self, case: Any, command: commands.RunTorchCase) -> None:
+        if self.lasting_group is None:
+            case.rank, case.world_size = self._order.rank, self._order.size
+            case._init_pg(case.rank, case.world_size, command.store_file)
+            self.lasting_group = dist.group.WORLD
+        case._run_test_given_id(command.method)
+
+    def _telling(self, test: Callable[[], None]) -> Callable[[], None]:
+        @functools.wraps(test)
+        def run_and_tell() -> None:
+            try:
+                test()
+            except _SKIPS as skip:
+                self._skip(skip, str(skip))
+                raise
+            except Exception as error:
+                self._has_told = True
+                self._outcomes.raised(error, "call")
+                raise
+
+        return run_and_tell
+
+    def _skip(self, error: BaseException, reason: str) -> None:
+        if not self._has_told:
+            self._has_told = True
+            self._outcomes.skipped(reason, _frames.site_of_exception(error))

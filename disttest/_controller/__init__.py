@@ -1,0 +1,1 @@
+"""The pytest session that collects, schedules and reports."""

@@ -1,0 +1,68 @@
+"""What a failed run leaves on disk: each rank's log, and one HTML page."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+from disttest._diagnosis import page
+from disttest._diagnosis.records import RankRecord
+from disttest._diagnosis.verdict import Verdict
+
+DEFAULT_FOLDER = "disttest-report"
+_RUN_NAME = re.compile(r"\d{8}-\d{6}-\w{8}")
+_RUNS_KEPT = 5
+_LARGEST_LOG = 16 * 2**20
+
+
+class Artifacts:
+    def __init__(self, root: Path, is_private: bool) -> None:
+        """Unless `root` belongs to this run alone, the run gets a folder of its own in it."""
+        self._root = root
+        self._folder = root if is_private else None
+        self._sections: list[str] = []
+
+    @property
+    def page_path(self) -> Path | None:
+        return self._folder / "report.html" if self._folder and self._sections else None
+
+    def save(self, nodeid: str, verdict: Verdict, report: str) -> Path:
+        """Returns the folder of the test's logs."""
+        self._folder = self._folder or self._new_run_folder()
+        name = re.sub(r"[^\w.-]+", "_", nodeid.rpartition("::")[2], flags=re.A).strip("_")[:80]
+        folder = self._folder / f"{len(self._sections) + 1}-{name}"
+        folder.mkdir(parents=True, exist_ok=True)
+        self._sections.append(page.section(nodeid, verdict, report))
+        for record in verdict.records:
+            (folder / f"rank-{record.rank}.log").write_bytes(_log(record))
+        return folder
+
+    def write_page(self) -> None:
+        if self.page_path is not None:
+            self.page_path.write_text(page.page(self._sections), "utf-8", "backslashreplace")
+
+    def _new_run_folder(self) -> Path:
+        if not self._root.exists():
+            self._root.mkdir(parents=True, exist_ok=True)
+            (self._root / ".gitignore").write_text("*\n", "utf-8")
+        runs = sorted(path for path in self._root.iterdir() if _RUN_NAME.fullmatch(path.name))
+        # A run without a page may still be going.
+        for old in [run for run in runs if (run / "report.html").exists()][: 1 - _RUNS_KEPT]:
+            shutil.rmtree(old, ignore_errors=True)
+        folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self._root))
+        folder.chmod(self._root.stat().st_mode)
+        return folder
+
+
+def _log(record: RankRecord) -> bytes:
+    data = record.output.encode(errors="backslashreplace")
+    if record.log_span is not None and record.log_span.path.exists():
+        path, start, end = record.log_span
+        start = max(start, end - _LARGEST_LOG)
+        with path.open("rb") as file:
+            data = os.pread(file.fileno(), end - start, start)
+    return data + (b"\n" + record.stack.encode() if record.stack else b"")

@@ -1,0 +1,77 @@
+"""Checks, before any rank is forked, that this torch and this machine can run a backend."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from disttest._controller.plans import Shape
+from disttest._gpu import devices, placement
+
+
+class Obstacle(NamedTuple):
+    message: str
+    is_unknown: bool = False
+    """A mistake wherever it is written, so never a reason to skip."""
+    is_infrastructure: bool = False
+
+
+def torch_name(backend: str) -> str:
+    return "gloo" if backend == "gloo_cuda" else backend
+
+
+class Backends:
+    def __init__(self, share_gpu: bool | None) -> None:
+        self._share_gpu = share_gpu
+
+    @functools.cached_property
+    def gpus(self) -> list[str]:
+        return devices.visible()
+
+    def gpus_needed(self, shape: Shape) -> int:
+        if not devices.uses_gpus(shape.backend):
+            return 0
+        return placement.devices_needed(shape.size, len(self.gpus), self._share_gpu)
+
+    def obstacle(self, shape: Shape) -> Obstacle | None:
+        if (needed := self.gpus_needed(shape)) and needed > len(self.gpus):
+            message = placement.shortage(shape.backend, needed, len(self.gpus))
+            unbuilt = _unbuilt(shape.backend)
+            also = f". Also, {unbuilt.message}" if unbuilt else ""
+            return Obstacle(message + also, is_infrastructure=True)
+        return _unbuilt(shape.backend)
+
+    def refusal_to_share(self, shape: Shape) -> str | None:
+        if shape.own_gpus and 0 < (count := self.gpus_needed(shape)) < shape.size:
+            return f"needs a GPU for each of its {shape.size} ranks, but they would share {count}"
+        return None
+
+
+@functools.cache
+def _unbuilt(backend: str) -> Obstacle | None:
+    if backend == "gloo":  # Spares a plain pytest controller the import.
+        return None
+    import torch
+    import torch.distributed as dist
+
+    known = [name for name in dist.Backend.backend_list if name != "undefined"]
+    for pair in torch_name(backend).lower().split(","):
+        name = pair.rpartition(":")[2]
+        if name not in known:
+            built = [each for each in known if dist.is_backend_available(each)]
+            return Obstacle(
+                f"unknown backend {name!r}. This torch has {', '.join(built)}; register a custom "
+                "backend in conftest.py, with torch.distributed.Backend.register_backend",
+                is_unknown=True,
+            )
+        if not dist.is_backend_available(name):
+            return Obstacle(
+                f"backend {name} is not built into torch {torch.__version__}. Install a build "
+                "that has it (under Bazel, pass --config=gpu), or use another backend"
+            )
+    if devices.uses_gpus(backend) and not torch.backends.cuda.is_built():
+        return Obstacle(
+            f"backend {backend} needs CUDA, which is not built into torch {torch.__version__}. "
+            "Install a CUDA build (under Bazel, pass --config=gpu), or use the gloo backend"
+        )
+    return None

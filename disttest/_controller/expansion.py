@@ -1,0 +1,48 @@
+"""Makes one pytest item for each combination of backend and world size."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+
+import pytest
+
+from disttest._controller.plans import PLAN, Plan
+
+ORIGINAL = pytest.StashKey[pytest.Item]()
+
+
+def expand(item: pytest.Item, plans: Sequence[Plan]) -> list[pytest.Item]:
+    """The copies only ever carry reports: the ranks run items of their own."""
+    return [_copy_for(item, plan) for plan in plans] or [item]
+
+
+def _copy_for(item: pytest.Item, plan: Plan) -> pytest.Item:
+    path, line, title = item.location
+    clone = copy.copy(item)
+    clone.stash = pytest.Stash()
+    clone.stash[PLAN], clone.stash[ORIGINAL] = plan, item
+    clone.own_markers = list(item.own_markers)
+    clone.user_properties = []
+    clone.keywords = type(item.keywords)(clone)  # type: ignore[call-arg]
+    clone.keywords.update(item.keywords._markers)  # type: ignore[attr-defined]
+    if plan.shape.single_process:
+        return clone
+    combination = plan.shape.name
+    is_parametrized = item.name.endswith("]")
+
+    def named(text: str) -> str:
+        return f"{text[:-1]}-{combination}]" if is_parametrized else f"{text}[{combination}]"
+
+    clone.name = named(item.name)
+    vars(clone)["location"] = (path, line, named(title) if title.endswith(item.name) else title)
+    if hasattr(item, "_id"):  # pytest 9.2
+        clone._id = type(item._id).parse(named(item.nodeid))
+    else:
+        clone._nodeid = named(item.nodeid)  # type: ignore[attr-defined]
+    return clone
+
+
+def skip(item: pytest.Item, reason: str) -> None:
+    item.stash[PLAN] = dataclasses.replace(item.stash[PLAN], skip_reason=reason)

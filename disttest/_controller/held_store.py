@@ -1,0 +1,34 @@
+"""The store behind a gang's MASTER_PORT, bound before any rank is told the number."""
+
+from __future__ import annotations
+
+import socket
+
+from disttest._environment import LOOPBACK
+
+
+class HeldStore:
+    """Only a listening socket, until a rank connects: most tests never do."""
+
+    def __init__(self) -> None:
+        self._listener = socket.create_server((LOOPBACK, 0), backlog=1024)
+        self.port: int = self._listener.getsockname()[1]
+        self._store: object = None
+
+    def fileno(self) -> int:
+        return self._listener.fileno()
+
+    def serve(self) -> None:
+        import torch.distributed as dist
+
+        self._store = dist.TCPStore(
+            LOOPBACK,
+            self.port,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=self._listener.detach(),
+        )
+
+    def close(self) -> None:
+        self._listener.close()
+        self._store = None

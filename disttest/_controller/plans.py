@@ -1,0 +1,188 @@
+"""From a test's markers and the options to the ways in which the test runs."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import pytest
+
+from disttest import _context
+from disttest._options import LARGEST_WORLD, Options
+
+DEFAULT_BACKEND = "gloo"
+DEFAULT_WORLD_SIZE = 2
+
+
+class Shape(NamedTuple):
+    """Tests of one shape can share a gang."""
+
+    backend: str
+    size: int
+    single_process: bool = False
+    """Then `size` only says how many GPUs to lend it."""
+    init: bool = True
+    own_gpus: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.backend}-w{self.size}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    nodeid: str
+    """As the ranks know the test: without the combination."""
+    shape: Shape
+    timeout: float
+    fresh: bool = False
+    phases: tuple[int, ...] = ()
+    check_collectives: bool = True
+    skip_reason: str | None = None
+    error: str | None = None
+
+    @property
+    def needs_ranks(self) -> bool:
+        return self.skip_reason is None and self.error is None
+
+    @property
+    def has_gang_to_itself(self) -> bool:
+        return self.fresh or bool(self.phases) or not self.shape.init
+
+
+PLAN = pytest.StashKey[Plan]()
+
+
+def _is_size(value: object) -> bool:
+    return type(value) is int and 1 <= value <= LARGEST_WORLD
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def _each(is_valid: Callable[[object], bool]) -> Callable[[object], bool]:
+    return lambda value: bool(_listed(value)) and all(map(is_valid, _listed(value)))
+
+
+_SIZE = f"a whole number from 1 to {LARGEST_WORLD}"
+_SWITCH = (lambda value: isinstance(value, bool), "True or False")
+_ARGUMENTS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "world_size": (_each(_is_size), f"{_SIZE}, or a list of them"),
+    "backend": (_each(lambda name: isinstance(name, str) and bool(name)), "a name or a list"),
+    "min_world_size": (_is_size, _SIZE),
+    "timeout": (lambda value: type(value) in (int, float) and 0 < value < math.inf, "seconds"),
+    "phases": (lambda value: _each(_is_size)(value) and type(value) is not int, "a list of sizes"),
+    "fresh": _SWITCH,
+    "init": _SWITCH,
+    "check_collectives": _SWITCH,
+    "own_gpus": _SWITCH,
+}
+
+
+class Planner:
+    def __init__(self, config: pytest.Config, options: Options, takes_all: bool) -> None:
+        self._config = config
+        self._options = options
+        self._takes_all = takes_all
+        backend = (*options.backends, DEFAULT_BACKEND)[0]
+        self.first_shape = Shape(backend, (*options.world_sizes, DEFAULT_WORLD_SIZE)[0])
+
+    def plans(self, item: pytest.Item, single_process: bool = False) -> list[Plan]:
+        """None for a test that pytest runs as it always has."""
+        marks = list(item.iter_markers("distributed"))
+        single_process |= self._options.single_process
+        single_process |= item.get_closest_marker("single_process") is not None
+        if not self._takes_all and (single_process or not self._asks_for_ranks(item, marks)):
+            return []
+        plan = Plan(item.nodeid, self.first_shape, self._options.case_timeout)
+        given = {name: value for mark in reversed(marks) for name, value in mark.kwargs.items()}
+        if problem := _problem(marks, given):
+            return [dataclasses.replace(plan, error=f"@pytest.mark.distributed: {problem}")]
+        plan = dataclasses.replace(
+            plan,
+            timeout=given.get("timeout", plan.timeout),
+            fresh=given.get("fresh", False),
+            phases=tuple(given.get("phases", ())),
+            check_collectives=given.get("check_collectives", True),
+        )
+        if single_process:
+            return [dataclasses.replace(plan, shape=plan.shape._replace(single_process=True))]
+        return self._combinations(plan, given)
+
+    def _combinations(self, plan: Plan, given: dict[str, Any]) -> list[Plan]:
+        options = self._options
+        backends = _listed(given.get("backend", ()))
+        sizes = _listed(given.get("world_size", plan.phases[:1]))
+        least = given.get("min_world_size", 1)
+        if sizes and options.target_world_sizes and not {*sizes} & {*options.target_world_sizes}:
+            plan = dataclasses.replace(
+                plan,
+                error=f"this test needs world size {_either(sizes)}, and its dist_py_test has no "
+                f"such target, so it would never run. Add {sizes[0]} to `world_sizes`",
+            )
+        plans = []
+        for backend, size in itertools.product(
+            options.backends or dict.fromkeys(backends) or [DEFAULT_BACKEND],
+            options.world_sizes or dict.fromkeys(sizes) or [max(least, DEFAULT_WORLD_SIZE)],
+        ):
+            reason = None
+            if backends and backend not in backends:
+                reason = f"needs backend {_either(backends)}, not {backend}"
+            elif sizes and size not in sizes:
+                reason = f"needs world size {_either(sizes)}, not {size}"
+            elif size < least:
+                reason = f"needs world size {least} or more, not {size}"
+            shape = Shape(
+                backend, size, False, given.get("init", True), given.get("own_gpus", False)
+            )
+            plans.append(dataclasses.replace(plan, shape=shape, skip_reason=reason))
+        return plans
+
+    def _asks_for_ranks(self, item: pytest.Item, marks: list[pytest.Mark]) -> bool:
+        if getattr(getattr(item, "cls", None), _context.RUNS_ON_RANKS_ATTRIBUTE, False):
+            return True
+        if "world" in getattr(item, "fixturenames", ()) and _uses_our_world(item):
+            return True
+        if marks and self._project_owns_marker():
+            return any(mark.kwargs and mark.kwargs.keys() <= _ARGUMENTS.keys() for mark in marks)
+        return bool(marks)
+
+    def _project_owns_marker(self) -> bool:
+        """Many projects had a marker of this name before they had disttest."""
+        return not self._options.any_given and any(
+            line.partition(":")[0].partition("(")[0].strip() == "distributed"
+            and "disttest" not in line
+            for line in self._config.getini("markers")
+        )
+
+
+def _uses_our_world(item: Any) -> bool:
+    """A project's own fixture of that name hides ours, unless it asks for it."""
+    for definition in reversed(item._fixtureinfo.name2fixturedefs.get("world", ())):
+        if definition.func.__module__ == "disttest._plugin":
+            return True
+        if "world" not in definition.argnames:
+            break
+    return False
+
+
+def _problem(marks: list[pytest.Mark], given: dict[str, Any]) -> str | None:
+    if any(mark.args for mark in marks):
+        return "takes keyword arguments only; write, say, distributed(world_size=4)"
+    for name, value in given.items():
+        if name not in _ARGUMENTS:
+            return f"has no argument {name!r}; it takes {', '.join(_ARGUMENTS)}"
+        is_valid, expected = _ARGUMENTS[name]
+        if not is_valid(value):
+            return f"{name} must be {expected}, not {value!r}"
+    if "phases" in given and "world_size" in given:
+        return "give `phases` or `world_size`, not both: the first phase sets the world size"
+    return None
+
+
+def _either(values: list[Any]) -> str:
+    return " or ".join(map(str, values))

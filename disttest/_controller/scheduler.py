@@ -1,0 +1,154 @@
+"""The controller's pytest hooks: which tests run on ranks, and in what order."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+import pytest
+
+from disttest import _context, _environment
+from disttest._compat import recognition
+from disttest._controller import expansion
+from disttest._controller.plans import PLAN, Planner
+from disttest._options import Options
+
+if TYPE_CHECKING:
+    from disttest._controller.runner import Runner
+
+_NO_GROUP = "Default process group has not been initialized"
+_NO_GROUP_ADVICE = (
+    "This file uses torch.distributed when it is imported, but the process that lists the tests "
+    "has no process group. Move the call into a test, a fixture or setUp. "
+    'At import, os.environ["WORLD_SIZE"] gives the world size.'
+)
+
+
+class Scheduler:
+    def __init__(self, config: pytest.Config, options: Options) -> None:
+        self._config = config
+        self._options = options
+        self._takes_all = config.pluginmanager.has_plugin(_context.LAUNCHER_PLUGIN)
+        self._planner = Planner(config, options, self._takes_all)
+        self._children: dict[str, frozenset[str]] = {}
+        self._variables: dict[str, str] = {}
+        if (self._takes_all or options.any_given) and not options.single_process:
+            self._variables = _environment.rank_variables(0, self._planner.first_shape.size, 0)
+        self._runner: Runner | None = None
+        self._positions: dict[pytest.Item, int] = {}
+
+    def pytest_report_header(self) -> str | None:
+        is_used = self._takes_all or self._options.any_given
+        return f"disttest: seed {self._options.seed}" if is_used else None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        with _environment.variables_set(self._variables):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        """Expands before pytest matches node ids and last failures, which have the combination."""
+        report = yield
+        if report.failed and _NO_GROUP in report.longreprtext and self._variables:
+            report.longrepr = f"{_NO_GROUP_ADVICE}\n\n{report.longreprtext}"
+        self._children[collector.nodeid] = frozenset(node.nodeid for node in report.result)
+        report.result = [
+            each
+            for node in report.result
+            for each in (self._expand(node) if isinstance(node, pytest.Item) else [node])
+        ]
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, obj: object) -> None:
+        if self._takes_all and recognition.runs_its_own_ranks(obj):
+            self._get_runner().adopt_torch_cases()
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        replanned: set[pytest.Item] = set()
+        items[:] = [each for item in items for each in self._apply_late_marks(item, replanned)]
+        order: dict[object, int] = {}
+        items.sort(key=lambda item: order.setdefault(_neighbourhood(item), len(order)))
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        option = self._config.option
+        will_run = option.continue_on_collection_errors or not session.testsfailed
+        if will_run and not option.collectonly:
+            if self._runner or any(PLAN in item.stash for item in session.items):
+                self._get_runner().prepare(session.items)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> bool | None:
+        if PLAN not in item.stash:
+            return None
+        self._get_runner().run(item, self._next_on_ranks(nextitem), nextitem)
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if PLAN in item.stash:
+            pytest.fail(
+                "another plugin took over this test, and would run it without ranks: "
+                "turn that plugin off with -p no:NAME",
+                pytrace=False,
+            )
+
+    def _expand(self, item: pytest.Item) -> list[pytest.Item]:
+        case = getattr(item, "cls", None)
+        if self._takes_all and recognition.runs_its_own_ranks(case):
+            return [item]
+        plans = self._planner.plans(item, recognition.needs_single_process(case))
+        return expansion.expand(item, plans)
+
+    def _apply_late_marks(
+        self, item: pytest.Item, replanned: set[pytest.Item]
+    ) -> list[pytest.Item]:
+        """A conftest may mark tests after they were expanded."""
+        original = item.stash.get(expansion.ORIGINAL, None)
+        if original is None:
+            return self._expand(item)
+        if original in replanned:
+            return []
+        late = item.own_markers[len(original.own_markers) :]
+        if not any(mark.name in ("distributed", "single_process") for mark in late):
+            return [item]
+        replanned.add(original)
+        original.own_markers.extend(late)
+        return self._expand(original)
+
+    def _next_on_ranks(self, item: pytest.Item | None) -> pytest.Item | None:
+        """Looks past tests that are skipped without ranks, unless xdist decides what comes next."""
+        while item is not None and PLAN in item.stash and not item.stash[PLAN].needs_ranks:
+            if hasattr(self._config, "workerinput"):
+                return None
+            items = item.session.items
+            self._positions = self._positions or {each: at for at, each in enumerate(items)}
+            following = self._positions.get(item, len(items)) + 1
+            item = items[following] if following < len(items) else None
+        return item if item is not None and PLAN in item.stash else None
+
+    def _get_runner(self) -> Runner:
+        if self._runner is None:
+            from disttest._controller.runner import Runner
+
+            self._runner = Runner(
+                self._config,
+                self._options,
+                self._planner.first_shape,
+                self._children,
+                self._variables,
+            )
+        return self._runner
+
+
+def _neighbourhood(item: pytest.Item) -> object:
+    """Tests of one combination run together, so that they can share a gang."""
+    plan = item.stash.get(PLAN, None)
+    return plan and (plan.shape.name, plan.shape.single_process)

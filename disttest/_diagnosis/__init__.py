@@ -1,0 +1,1 @@
+"""Pure functions from what the ranks did to a verdict and its explanation."""

@@ -1,0 +1,63 @@
+"""How reports name ranks, groups and calls."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from disttest._protocol.calls import SEND, Call, Group
+
+_MOST_SHAPES = 3
+
+
+def numbers(ranks: Iterable[int]) -> str:
+    """Such as `0-3, 7`."""
+    runs = []
+    for _, pairs in itertools.groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0]):
+        run = [rank for _, rank in pairs]
+        runs.append(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}")
+    return ", ".join(runs)
+
+
+def ranks(which: Iterable[int]) -> str:
+    which = set(which)
+    return f"{'rank' if len(which) == 1 else 'ranks'} {numbers(which)}"
+
+
+def group(which: Group | None) -> str:
+    if which is None:
+        return "unknown"
+    return "default" if which.is_default else f"#{which.name[:8]} [{numbers(which.members)}]"
+
+
+def tensors(call: Call) -> str:
+    shapes = [str(list(shape)) for shape in call.shapes[:_MOST_SHAPES]]
+    if len(call.shapes) > _MOST_SHAPES:
+        shapes.append(f"and {len(call.shapes) - _MOST_SHAPES} more")
+    return " ".join([call.dtype, *shapes]) if call.dtype else ""
+
+
+def operation(call: Call, peer: str | None = None) -> str:
+    """Such as `reduce(SUM, root 0)` or `recv(from 1)`."""
+    details = []
+    if call.reduce_op:
+        details.append(call.reduce_op)
+    if call.root is not None:
+        details.append(f"root {call.root}")
+    if call.point_to_point:
+        peer = peer or ("any" if call.peer is None else str(call.peer))
+        details.append(f"{'to' if call.family == SEND else 'from'} {peer}")
+    if call.tag:
+        details.append(f"tag {call.tag}")
+    return f"{call.operation}({', '.join(details)})" if details else call.operation
+
+
+def at(site: object) -> str:
+    return f" at {site}" if site else ""
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Aligns the columns under the first row, and drops those with nothing below it."""
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    return ["  " + "  ".join(row).rstrip() for row in zip(*padded, strict=True)]

@@ -1,0 +1,1 @@
+"""Finding GPUs and taking turns on them, without starting CUDA."""

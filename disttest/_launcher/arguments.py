@@ -1,0 +1,74 @@
+"""Turns the command's arguments into pytest's, before anything slow is imported."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+
+from disttest import _context, _options
+from disttest._bazel import BazelEnvironment
+
+
+class BadArgument(Exception):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    for_pytest: list[str]
+    preload: list[str]
+
+
+def help_text() -> str:
+    parser = argparse.ArgumentParser(
+        prog="disttest",
+        usage="disttest [options] PATH... [pytest options] [--absl_flag=value]",
+        description="Runs each test on every rank of a torch.distributed process group.",
+        epilog="Every other option goes to pytest: see pytest --help. Exit codes are pytest's.",
+    )
+    for option in _options.OPTIONS:
+        parser.add_argument(f"--{option.name}", **option.argparse_keywords)
+    return parser.format_help()
+
+
+def translate(argv: Sequence[str], bazel: BazelEnvironment) -> Arguments:
+    options = {f"--{option.name}": option for option in _options.OPTIONS}
+    # The user's own arguments come later, and so win.
+    for_pytest = ["-p", _context.LAUNCHER_PLUGIN, "-rfEs", *_bazel_defaults(bazel)]
+    preload = []
+    tokens = iter(argv)
+    for token in tokens:
+        flag, equals, value = token.partition("=")
+        option = options.get(flag.replace(_options.PLUGIN_PREFIX, "--", 1))
+        if option is None:
+            for_pytest.append(token)
+            continue
+        translated = _options.PLUGIN_PREFIX + option.name
+        if option.metavar is None:
+            if equals:
+                raise BadArgument(f"{flag} takes no value")
+            for_pytest.append(translated)
+            continue
+        if not equals and (value := next(tokens, "")) == "":
+            raise BadArgument(f"{flag} needs a value: {option.help}")
+        try:
+            parsed = option.parse(value)
+        except argparse.ArgumentTypeError as error:
+            raise BadArgument(f"{flag} {error}") from None
+        for_pytest.append(f"{translated}={value}")
+        preload += parsed if option.name == "preload" else []
+    return Arguments(for_pytest, preload)
+
+
+def _bazel_defaults(bazel: BazelEnvironment) -> list[str]:
+    defaults = []
+    if bazel.xml_file is not None:
+        defaults.append(f"--junitxml={bazel.xml_file}")
+    if bazel.fail_fast:
+        defaults.append("--exitfirst")
+    if bazel.target is not None:
+        defaults.append("--rootdir=.")
+        if bazel.tmp_dir is not None:  # The runfiles are not ours to write to.
+            defaults += ["-o", f"cache_dir={bazel.tmp_dir / 'pytest-cache'}"]
+    return defaults

@@ -1,0 +1,102 @@
+"""Bazel's test filter and shards, and what an empty selection means."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Generator
+
+import pytest
+from _pytest.mark import KeywordMatcher
+from _pytest.mark.expression import Expression
+
+from disttest._bazel import BazelEnvironment
+from disttest._controller.expansion import ORIGINAL
+
+
+class BazelProtocol:
+    """A pytest plugin, which does nothing where Bazel's variables are not set."""
+
+    def __init__(self, bazel: BazelEnvironment) -> None:
+        self._bazel = bazel
+        self._suite_has_tests = False
+        self._outcomes: set[str] = set()
+
+    def pytest_itemcollected(self) -> None:
+        self._suite_has_tests = True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> Generator[None]:
+        result = yield
+        bazel = self._bazel
+        chosen = _filtered(items, bazel.test_filter) if bazel.test_filter else items
+        if bazel.shard_count > 1:
+            # By name, so that shards agree even if a plugin shuffles the tests.
+            chosen = sorted(chosen, key=lambda item: item.nodeid)
+            chosen = chosen[bazel.shard_index :: bazel.shard_count]
+        if len(chosen) < len(items):
+            kept = set(chosen)
+            config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+            items[:] = [item for item in items if item in kept]
+        return result
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.skipped:
+            self._outcomes.add(report.outcome)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" or not report.passed:
+            self._outcomes.add("xfailed" if hasattr(report, "wasxfail") else report.outcome)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        bazel = self._bazel
+        all_skipped = self._outcomes == {"skipped"}
+        if all_skipped:
+            bazel.warn("Every test was skipped")
+        if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            is_a_share = self._suite_has_tests and (bazel.test_filter or bazel.shard_count > 1)
+            if is_a_share or (all_skipped and bazel.target):
+                session.exitstatus = pytest.ExitCode.OK
+
+
+def _filtered(items: list[pytest.Item], text: str) -> list[pytest.Item]:
+    """An exact name wins. Only if no test has it is the text read as a -k expression."""
+    wanted = {text, *map(str.strip, text.split(","))}
+    exact = [item for item in items if not wanted.isdisjoint(_names(item))]
+    if exact or "::" in text:
+        return exact
+    matches = _keyword_expression(text)
+    return [item for item in items if matches(item)]
+
+
+def _names(item: pytest.Item) -> set[str]:
+    """Every way to write the test or its class: with `::` or dots, whole or from any part on."""
+    names = set()
+    for nodeid in (item.nodeid, item.stash.get(ORIGINAL, item).nodeid):
+        path, _, rest = nodeid.partition("::")
+        plain, bracket, parameters = rest.partition("[")
+        parts = plain.split("::")
+        file = path.rpartition("/")[2]
+        tails = [parts[:end] for end in range(1, len(parts) + 1)]
+        tails.append([*parts[:-1], parts[-1] + bracket + parameters])
+        for tail in tails:
+            names |= {"::".join([start, *tail]) for start in (path, file)}
+            names |= {".".join([file.removesuffix(".py"), *tail])}
+            names |= {joint.join(tail[at:]) for joint in ("::", ".") for at in range(len(tail))}
+        names |= {path, file}
+    return names
+
+
+def _keyword_expression(text: str) -> Callable[[pytest.Item], bool]:
+    try:
+        expression = Expression.compile(text)
+    except SyntaxError as error:
+        if re.fullmatch(r"[\w.]+(\[.*\])?(,[\w.]+)*", text):
+            return lambda _: False  # The name of a test in another target.
+        raise pytest.UsageError(
+            f"--test_filter={text!r} is no test's name, Class.method or node id, "
+            f"and no -k expression either ({error.msg})"
+        ) from None
+    return lambda item: expression.evaluate(KeywordMatcher.from_item(item))

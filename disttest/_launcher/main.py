@@ -1,0 +1,49 @@
+"""The entry point: checks the arguments, imports torch once, and runs pytest."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+import time
+from collections.abc import Sequence
+
+from disttest._bazel import BazelEnvironment
+from disttest._launcher import arguments, guard
+from disttest._zygote import imports
+
+USAGE_ERROR = 4
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    started = time.monotonic()
+    argv = sys.argv[1:] if argv is None else argv
+    if "-h" in argv or "--help" in argv:
+        print(arguments.help_text(), end="")
+        return 0
+    try:
+        bazel = BazelEnvironment.read()
+        translated = arguments.translate(argv, bazel)
+    except (arguments.BadArgument, ValueError) as error:
+        return _refuse(error)
+    if bazel.shard_status_file is not None:
+        bazel.shard_status_file.touch()
+    return guard.run_guarded(lambda: _control(translated, bazel, started), bazel)
+
+
+def _control(translated: arguments.Arguments, bazel: BazelEnvironment, started: float) -> int:
+    try:
+        imports.import_harness()
+        imports.preload(translated.preload)
+    except imports.PreloadError as error:
+        return _refuse(error)
+
+    from disttest._launcher.split import run_pytest
+
+    code = run_pytest(translated.for_pytest, bazel, started)
+    atexit._run_exitfuncs()
+    return code
+
+
+def _refuse(error: Exception) -> int:
+    print(f"disttest: error: {error}", file=sys.stderr)
+    return USAGE_ERROR

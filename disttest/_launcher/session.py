@@ -1,0 +1,67 @@
+"""The pytest plugin that the command adds, by name, so that xdist's workers get it too.
+
+PYTEST_DONT_REWRITE
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Generator
+
+import pytest
+
+from disttest import _absl_flags, _context, _plugin
+from disttest._controller.foresight import ImportRelay
+from disttest._controller.pool import ABSL_FLAGS
+from disttest._zygote.client import ZYGOTE
+
+
+def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
+    # Under Bazel, or from a checkout, no entry point does this.
+    if not pluginmanager.has_plugin("disttest"):
+        pluginmanager.register(_plugin, "disttest")
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None]:
+    """Sets aside each `--name=value` that pytest and the conftests do not know, for absl."""
+    result = yield
+    if any(arg.startswith("--") and not arg.startswith("--disttest-") for arg in args):
+        _, unknown = parser.parse_known_and_unknown_args(args)
+        flags = tuple(arg for arg in unknown if arg.startswith("--"))
+        args[:] = [arg for arg in args if arg not in flags]
+        early_config.stash[ABSL_FLAGS] = flags
+    return result
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
+    config = session.config
+    if ZYGOTE not in config.stash or config.option.collectonly:
+        return (yield)
+    relay = ImportRelay(config.stash[ZYGOTE].import_modules)
+    sys.meta_path.insert(0, relay)
+    try:
+        return (yield)
+    finally:
+        sys.meta_path.remove(relay)
+
+
+def pytest_collection_modifyitems(session: pytest.Session, config: pytest.Config) -> None:
+    if session.testsfailed or config.pluginmanager.has_plugin(_context.RANK_PLUGIN):
+        return
+    unknown = list(config.stash.get(ABSL_FLAGS, ()))
+    if "absl.flags" in sys.modules:
+        from absl import flags
+
+        try:
+            unknown = _absl_flags.parse(unknown)
+        except flags.Error as error:
+            raise pytest.UsageError(error) from None
+    if unknown:
+        raise pytest.UsageError(
+            f"unknown option {' '.join(unknown)}: neither disttest, pytest nor an absl flag of the "
+            "tests has that name. See disttest --help"
+        )

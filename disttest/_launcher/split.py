@@ -1,0 +1,52 @@
+"""Splits the launcher's pytest into the controller and the zygote."""
+
+from __future__ import annotations
+
+import os
+import time
+
+import pytest
+
+from disttest import _processes
+from disttest._bazel import BazelEnvironment
+from disttest._controller.interrupts import INTERRUPTS, Interrupts
+from disttest._launcher.bazel_coverage import BazelCoverage
+from disttest._launcher.bazel_protocol import BazelProtocol
+from disttest._protocol.channel import Channel
+from disttest._zygote import server
+from disttest._zygote.client import ZYGOTE, Zygote
+from disttest._zygote.fork_point import ForkPoint
+from disttest._zygote.scratch import Scratch
+
+
+def run_pytest(args: list[str], bazel: BazelEnvironment, started: float) -> int:
+    def split(config: pytest.Config) -> server.Birth | None:
+        scratch = Scratch.create()
+        channel, far = Channel.pair()
+        server.allow_many_files()
+        _processes.flush_output()
+        if (pid := os.fork()) == 0:
+            channel.close()
+            return server.serve(Channel(far), scratch)
+        os.close(far)
+        config.stash[ZYGOTE] = zygote = Zygote(channel, scratch, lambda: os.waitpid(pid, 0))
+        config.add_cleanup(zygote.close)
+        config.stash[INTERRUPTS] = _interrupts(bazel, started)
+        config.pluginmanager.register(BazelProtocol(bazel))
+        if bazel.coverage_dir is not None:
+            config.pluginmanager.register(BazelCoverage(bazel, scratch.root))
+        return None
+
+    return ForkPoint(split).run_pytest(args)
+
+
+def _interrupts(bazel: BazelEnvironment, started: float) -> Interrupts:
+    interrupts = Interrupts()
+    interrupts.install()
+    # `bazel run` states a timeout too, but does not enforce it.
+    if bazel.timeout and bazel.workspace_dir is None:
+        # Enough to take the stacks and write the XML, and for what Bazel counted before we began.
+        margin = min(15.0, max(5.0, bazel.timeout * 0.15), bazel.timeout / 2)
+        remaining = started + bazel.timeout - margin - time.monotonic()
+        interrupts.stop_after(remaining, f"Bazel's timeout of {bazel.timeout} s drew near")
+    return interrupts

@@ -1,0 +1,49 @@
+"""The pytest plugin. Every project that has the package installed loads it, so it stays light."""
+
+from __future__ import annotations
+
+import os
+
+import pytest
+
+from disttest import _context, _options
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("disttest", "tests on the ranks of a torch.distributed group")
+    for option in _options.OPTIONS:
+        group.addoption(_options.PLUGIN_PREFIX + option.name, **option.argparse_keywords)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    try:
+        options = _options.Options.read(config.option)
+    except ValueError as error:
+        raise pytest.UsageError(error) from None
+    _context.current.seed = options.seed
+    if options.accept:
+        os.environ["EXPECTTEST_ACCEPT"] = "1"
+    for line in (
+        "distributed(world_size, backend, min_world_size, timeout, fresh, init, phases, "
+        "check_collectives, own_gpus): disttest runs this test on every rank of a process group",
+        "single_process: disttest runs this test once, with no process group",
+    ):
+        config.addinivalue_line("markers", line)
+    if not config.pluginmanager.has_plugin(_context.RANK_PLUGIN):
+        from disttest._controller.scheduler import Scheduler
+        from disttest._controller.summary import Summary
+
+        config.pluginmanager.register(Scheduler(config, options), "disttest-scheduler")
+        config.pluginmanager.register(Summary(), "disttest-summary")
+
+
+@pytest.fixture
+def world() -> _context.World:
+    """This rank's rank, size, backend, device and phase, and a tmp_path that all ranks share."""
+    if _context.current.world is None:
+        pytest.fail(
+            "`world` exists only in a test that runs on ranks. Name the fixture in the test's "
+            "arguments or mark the test `distributed`, and do not mark it `single_process`",
+            pytrace=False,
+        )
+    return _context.current.world()

@@ -1,0 +1,84 @@
+"""Linux's means of making sure that no process outlives the run."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def adopt_orphans() -> None:
+    """Makes this process the parent of every descendant whose own parent dies."""
+    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with(parent: int) -> None:
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    libc.fflush(None)
+
+
+def state_of(pid: int) -> str | None:
+    """The letter by which the kernel describes it, such as T for stopped."""
+    fields = _status_fields(pid)
+    return fields[0] if fields else None
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """The id and exit code of each child that has ended."""
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def end_descendants() -> None:
+    """For a process that adopts orphans: each round's kills hand it the next generation."""
+    while _has_children():
+        killed = []
+        for pid in _children():
+            with contextlib.suppress(PermissionError):
+                os.kill(pid, signal.SIGKILL)
+                killed.append(pid)
+        if not killed:
+            return
+        for pid in killed:
+            os.waitpid(pid, 0)
+
+
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _children() -> list[int]:
+    me = str(os.getpid())
+    everyone = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    return [pid for pid in everyone if _status_fields(pid)[1:2] == [me]]
+
+
+def _status_fields(pid: int) -> list[str]:
+    try:
+        text = Path(f"/proc/{pid}/stat").read_bytes()
+    except OSError:
+        return []
+    # The command's name comes before these, and may hold anything.
+    return text.rpartition(b")")[2].decode().split()

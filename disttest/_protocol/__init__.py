@@ -1,0 +1,1 @@
+"""What the controller, the zygote and the ranks say to each other, and how."""

@@ -1,0 +1,138 @@
+"""What the controller tells the zygote and the ranks."""
+
+from __future__ import annotations
+
+import dataclasses
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+STACK_SIGNAL = signal.SIGRTMIN + 7
+"""Makes a rank write the stacks of its threads to its stack file, and die."""
+
+_message = dataclasses.dataclass(frozen=True)
+
+
+@_message
+class RankFiles:
+    """The files that the controller and one rank share."""
+
+    folder: Path
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "output"
+
+    @property
+    def stack(self) -> Path:
+        return self.folder / "stack"
+
+    @property
+    def journal(self) -> Path:
+        return self.folder / "journal"
+
+
+@_message
+class Fork:
+    """To the zygote, with two descriptors: the rank's main channel and its probe channel."""
+
+    rank: int | None
+    """None for the process that runs single_process tests."""
+    size: int
+    files: RankFiles
+    variables: Mapping[str, str]
+    inherits_variables: bool
+    """Whether `variables` adds to the zygote's environment rather than replaces it."""
+    seed: int
+    absl_flags: tuple[str, ...]
+    coverage: Mapping[str, Any] | None
+    """The options of the controller's coverage measurement."""
+
+
+@_message
+class Import:
+    """To the zygote: load these for all later ranks. A failure is left for them to meet."""
+
+    modules: tuple[str, ...]
+    variables: Mapping[str, str]
+
+
+@_message
+class Signal:
+    """To the zygote, which alone knows that the id has not been reaped and reused."""
+
+    pid: int
+    number: int
+
+
+@_message
+class Sweep:
+    """To the zygote: end every rank and all their descendants."""
+
+
+@_message
+class Start:
+    pids: tuple[int, ...]
+    backend: str
+    """As the user names it."""
+    torch_backend: str | None
+    """None if the harness makes no group."""
+    store_file: Path
+    gpu: int | None
+    held_port: int | None
+    """The port of the store that the controller holds open for `env://`."""
+    observes: bool
+
+
+@_message
+class Collect:
+    path: Path
+    variables: Mapping[str, str]
+    """Set for the import alone."""
+
+
+@_message
+class RunTest:
+    nodeid: str
+    successor: str | None
+    tmp_path: Path
+    phase: int
+    check_collectives: bool
+
+
+@_message
+class RunTorchCase:
+    """A test of torch's MultiProcessTestCase or MultiProcContinuousTest."""
+
+    path: Path
+    class_names: tuple[str, ...]
+    """The way from the module to the class."""
+    method: str
+    store_file: str
+    keywords: Mapping[str, Any]
+
+
+@_message
+class Proceed:
+    """To a rank that has failed: its peers are out of the way, so it may tear down."""
+
+
+@_message
+class GrantTerminal:
+    """With two descriptors: the terminal's input and output."""
+
+
+@_message
+class TearDown:
+    """Finish the fixtures that are still set up."""
+
+
+@_message
+class Quit:
+    """Destroy the group and exit."""
+
+
+@_message
+class Look:
+    """On the probe channel: say what you are doing."""

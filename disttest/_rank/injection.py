@@ -1,0 +1,58 @@
+"""Carries out the faults that a test has planned for this rank."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Callable
+
+from disttest import _processes
+from disttest._protocol import events
+from disttest._rank.observer import Observer
+
+
+class Injector:
+    def __init__(
+        self,
+        rank: int,
+        observer: Observer,
+        send: Callable[[object], None],
+        before_death: Callable[[], None],
+    ) -> None:
+        self._rank = rank
+        self._observer = observer
+        self._send = send
+        self._before_death = before_death
+        self._issued = 0
+        self._due: list[tuple[int, events.Fault]] = []
+
+    def plan(self, fault: events.Fault) -> None:
+        self._send(events.FaultPlanned(fault))
+        if fault.rank != self._rank:
+            return
+        if fault.at_collective is None:
+            self._strike(fault)
+        else:
+            self._due.append((self._issued + fault.at_collective, fault))
+            self._observer.before_issue = self._count
+
+    def end_test(self) -> None:
+        self._due.clear()
+        self._observer.before_issue = None
+
+    def _count(self) -> None:
+        self._issued += 1
+        for due, fault in self._due:
+            if due == self._issued:
+                self._strike(fault)
+
+    def _strike(self, fault: events.Fault) -> None:
+        self._send(events.FaultFired(fault))
+        if fault.kind == "delay":
+            time.sleep(fault.seconds)
+            return
+        self._before_death()
+        _processes.flush_output()
+        while True:  # A frozen rank stays so, even if a shell resumes the whole job.
+            os.kill(os.getpid(), signal.SIGKILL if fault.kind == "kill" else signal.SIGSTOP)

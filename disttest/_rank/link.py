@@ -1,0 +1,31 @@
+"""A rank's side of its connection to the controller."""
+
+from __future__ import annotations
+
+from disttest._protocol.channel import Channel
+from disttest._rank.process import RankProcess
+
+
+class Link:
+    def __init__(self, channel: Channel, process: RankProcess) -> None:
+        self._channel = channel
+        self._process = process
+        self.take_fds = channel.take_fds
+
+    def send(self, event: object) -> None:
+        self._process.end_if_child()
+        self._channel.send(event)
+
+    def receive(self) -> object:
+        self._process.end_if_child()
+        while True:
+            try:
+                command = self._channel.receive()
+            except KeyboardInterrupt:
+                continue  # The controller has had it too, and says what happens next.
+            return self._process.leave(1) if command is None else command
+
+    def expect(self, kind: type) -> None:
+        command = self.receive()
+        if not isinstance(command, kind):
+            raise RuntimeError(f"the rank expected {kind.__name__}, but was sent {command}")

@@ -1,0 +1,82 @@
+"""Gives a newly forked rank its own environment, output and way of showing its stack."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import faulthandler
+import os
+import random
+import signal
+import sys
+from typing import NoReturn
+
+import numpy.random
+import torch
+
+from disttest import _environment, _processes
+from disttest._protocol import commands
+
+_LINE_BUFFERED = 1
+
+
+class RankProcess:
+    def __init__(self, order: commands.Fork) -> None:
+        self._pid = os.getpid()
+        self._exit = os._exit
+        if order.inherits_variables:
+            os.environ.update(order.variables)
+        else:
+            _environment.replace_variables({"TMPDIR": os.environ["TMPDIR"], **order.variables})
+        atexit._clear()  # Those handlers are the launcher's.
+        _redirect_output(order.files)
+        self._stack_file = os.open(order.files.stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self.record_last_stack()
+        os._exit = self._exit_with_stack  # type: ignore[assignment]
+
+    def record_last_stack(self) -> None:
+        """faulthandler needs no GIL. With `chain`, the signal then ends the process."""
+        faulthandler.enable(self._stack_file)
+        for number in (commands.STACK_SIGNAL, signal.SIGTERM):
+            faulthandler.register(number, self._stack_file, chain=True)
+
+    def end_if_child(self) -> None:
+        """A child that a test forked, and that ran on past it, must not speak for the rank."""
+        if os.getpid() != self._pid:
+            self._exit(1)
+
+    def leave(self, code: int) -> NoReturn:
+        """Skips the interpreter's shutdown, which takes seconds once torch is loaded."""
+        atexit._run_exitfuncs()
+        _processes.flush_output()
+        self._exit(code)
+
+    def _exit_with_stack(self, status: int) -> NoReturn:
+        if os.getpid() == self._pid:
+            faulthandler.dump_traceback(self._stack_file)
+        self._exit(status)
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    # torch.manual_seed would also queue a call, with a formatted stack, for each kind of device.
+    torch.default_generator.manual_seed(seed)
+
+
+def _redirect_output(files: commands.RankFiles) -> None:
+    log = os.open(files.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    for source, target in ((nothing, 0), (log, 1), (log, 2)):
+        os.dup2(source, target)
+    os.close(log)
+    os.close(nothing)
+    # Whatever is still in a buffer when a rank dies is lost.
+    sys.stdout, sys.stderr = (
+        open(fd, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
+        for fd in (1, 2)
+    )
+    libc = _processes.libc
+    libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, 0)

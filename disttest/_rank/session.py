@@ -1,0 +1,220 @@
+"""A rank's pytest session, which does one step at a time on the controller's command."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+import pytest
+import torch
+import torch.distributed as dist
+from _pytest.runner import runtestprotocol
+
+from disttest import _context, _coverage, _environment, _processes, _torch_private
+from disttest._compat.worker import TorchCaseWorker
+from disttest._protocol import commands, events
+from disttest._protocol.journal import Journal
+from disttest._rank.collection import LazyCollection
+from disttest._rank.debugger import Debugger
+from disttest._rank.injection import Injector
+from disttest._rank.link import Link
+from disttest._rank.monitor import Monitor
+from disttest._rank.observer import Observer
+from disttest._rank.options import RankOptions
+from disttest._rank.outcomes import Outcomes
+from disttest._rank.process import RankProcess, seed_generators
+from disttest._zygote.server import Birth
+
+# Each group that tests leave behind keeps its threads and sockets.
+_MOST_GROUPS = 48
+
+
+def become_rank(birth: Birth, config: pytest.Config) -> Callable[[int], NoReturn]:
+    """Returns the function to call with pytest's exit code."""
+    return RankSession(birth, config).leave
+
+
+class RankSession:
+    """A pytest plugin."""
+
+    def __init__(self, birth: Birth, config: pytest.Config) -> None:
+        self._order = order = birth.order
+        self._process = RankProcess(order)
+        self._link = link = Link(birth.channel, self._process)
+        self._coverage = _coverage.start(order.coverage) if order.coverage else None
+        journal = Journal(order.files.journal)
+        debugger = Debugger(link, order.rank)
+        self._observer = Observer(journal, link.send, order.rank or 0, order.size)
+        self._injector = Injector(order.rank or 0, self._observer, link.send, self._save_coverage)
+        self._monitor = Monitor(self._observer, journal, link.send, order.size)
+        self._outcomes = Outcomes(config, link, journal, debugger)
+        self._collection = LazyCollection(order.absl_flags, order.files.folder / "absl")
+        self._torch_cases = TorchCaseWorker(self._collection, self._outcomes, order)
+        self._group: dist.ProcessGroup | None = None
+        self._modules_reported = len(sys.modules)
+        self._has_quit = False
+        self._monitor.start(birth.probe)
+        _context.current.rank = order.rank
+        _context.current.seed = order.seed
+        _context.current.on_retry = self._outcomes.note_retry
+        config.pluginmanager.register(self, _context.RANK_PLUGIN)
+        options = RankOptions(config, order.files.folder)
+        for plugin in (options, debugger, self._outcomes, self._collection):
+            config.pluginmanager.register(plugin)
+
+    def leave(self, code: int) -> NoReturn:
+        self._process.end_if_child()
+        self._save_coverage()
+        ended_well = self._has_quit and code != pytest.ExitCode.INTERNAL_ERROR
+        self._process.leave(0 if ended_well else code or 1)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        self._process.record_last_stack()  # pytest has pointed faulthandler at stderr.
+        while not isinstance(command := self._link.receive(), commands.Quit):
+            if isinstance(command, commands.Proceed):
+                self._outcomes.may_proceed = True
+                continue
+            self._outcomes.begin()
+            result = events.Finished()
+            try:
+                result = self._obey(command, session) or result
+                self._drain_gpu()
+            except BaseException as error:
+                self._outcomes.raised(error, "call")
+            self._finish(result)
+            if self._torch_cases.is_spent:
+                self._process.leave(0)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        self._group = None
+        self._has_quit = True
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        """Shuts out plugins that rerun a test: one rank doing so would be out of step."""
+        runtestprotocol(item, nextitem=nextitem)
+        return True
+
+    def _obey(self, command: object, session: pytest.Session) -> events.Finished | None:
+        match command:
+            case commands.Start():
+                self._start(command)
+            case commands.Collect():
+                return self._collect(command, session)
+            case commands.RunTest():
+                self._run_test(command)
+            case commands.RunTorchCase():
+                return events.Finished(exit_code=self._torch_cases.run(command))
+            case commands.TearDown():
+                session._setupstate.teardown_exact(None)
+            case _:
+                raise RuntimeError(f"the rank cannot do {command}")
+        return None
+
+    def _start(self, start: commands.Start) -> None:
+        self._settings = start
+        self._device = torch.device("cpu" if start.gpu is None else f"cuda:{start.gpu}")
+        rank = self._order.rank
+        if rank is None:
+            return
+        _context.current.rank_pids = start.pids
+        if start.held_port is not None:
+            _torch_private.join_held_store(start.held_port)
+        if start.gpu is not None:
+            torch.cuda.set_device(start.gpu)
+            torch.cuda.init()
+        if start.observes:
+            self._observer.install()
+        if start.torch_backend is not None:
+            size = self._order.size
+            store = dist.FileStore(str(start.store_file), size)
+            dist.init_process_group(start.torch_backend, store=store, rank=rank, world_size=size)
+            self._group = dist.group.WORLD
+
+    def _collect(self, command: commands.Collect, session: pytest.Session) -> events.Finished:
+        seed_generators(self._order.seed)
+        with _environment.variables_set(command.variables):
+            collected = self._collection.collect(session, command.path)
+        for report, error in self._collection.problems:
+            if report.skipped and isinstance(report.longrepr, tuple):
+                self._outcomes.skipped(report.longrepr[2])
+            elif error is not None:
+                self._outcomes.raised(error.__cause__ or error, "collect", report)
+        return events.Finished(collected=collected)
+
+    def _run_test(self, command: commands.RunTest) -> None:
+        item = self._collection.items[command.nodeid]
+        successor = self._collection.items.get(command.successor or "")
+        context = _context.current
+        self._outcomes.begin(item)
+        self._observer.checks_peers = command.check_collectives
+        if self._order.rank is not None:
+            context.world = functools.cache(lambda: self._world(command))
+            context.inject = self._injector.plan
+            context.gang_retries = _context.retry_policies(item)
+        seed_generators(self._order.seed)
+        try:
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=successor)
+        finally:
+            self._injector.end_test()
+            context.world = context.inject = None
+            context.gang_retries = ()
+
+    def _world(self, command: commands.RunTest) -> _context.World:
+        command.tmp_path.mkdir(exist_ok=True)
+        return _context.World(
+            rank=self._order.rank or 0,
+            size=self._order.size,
+            backend=self._settings.backend,
+            device=self._device,
+            tmp_path=command.tmp_path,
+            phase=command.phase,
+        )
+
+    def _drain_gpu(self) -> None:
+        """So that a fault in work that is still queued is charged to the test that queued it."""
+        if torch.cuda.is_initialized() and not self._outcomes.may_proceed:
+            with self._monitor.draining_gpu():
+                torch.cuda.synchronize()
+
+    def _finish(self, result: events.Finished) -> None:
+        self._save_coverage()  # The rank may be killed in a later test.
+        _processes.flush_output()
+        outcomes = self._outcomes
+        self._link.send(
+            events.Finished(
+                reports=tuple(outcomes.reports),
+                collected=result.collected,
+                warnings=tuple(outcomes.warnings),
+                retries=tuple(outcomes.retries),
+                group_intact=self._group_is_intact(),
+                groups_made=dist.get_pg_count(),
+                saw_error=self._observer.saw_error,
+                other_threads=self._monitor.has_other_threads(),
+                never_waited=self._observer.end_step(),
+                torch_modules=self._new_torch_modules(),
+                exit_code=result.exit_code,
+            )
+        )
+
+    def _group_is_intact(self) -> bool:
+        expected = self._torch_cases.lasting_group or self._group
+        return dist.group.WORLD is expected and _torch_private.live_groups() <= _MOST_GROUPS
+
+    def _new_torch_modules(self) -> tuple[str, ...]:
+        if len(sys.modules) == self._modules_reported:
+            return ()
+        names = list(sys.modules)
+        new, self._modules_reported = names[self._modules_reported :], len(names)
+        # A module is listed after those that it imports, and may only work if it comes first.
+        return tuple(name for name in reversed(new) if name.startswith("torch."))
+
+    def _save_coverage(self) -> None:
+        if self._coverage is not None:
+            with contextlib.suppress(OSError):
+                self._coverage.save()

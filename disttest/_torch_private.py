@@ -1,0 +1,202 @@
+"""Every use of a private torch API. Where one is missing, diagnosis is lost but tests still run."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from disttest._environment import AGENT_STORE_VARIABLE, variables_set
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+C10D_FILE = c10d.__file__
+# Where torch's C++ waits for the collectives that it issued itself.
+_NATIVE_WAIT_FILES = (
+    "torch/autograd/graph.py",
+    "torch/nn/parallel/distributed.py",
+    "torch/distributed/utils.py",
+    "torch/distributed/_functional_collectives.py",
+    "torch/_ops.py",
+)
+_API_CHANGED = (AttributeError, ImportError, KeyError, RuntimeError, TypeError, ValueError)
+_libraries = []  # A library takes its kernels with it when it is collected.
+
+
+def _or_none(function: Callable[_P, _R]) -> Callable[_P, _R | None]:
+    @functools.wraps(function)
+    def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _R | None:
+        try:
+            return function(*args, **kwargs)
+        except _API_CHANGED:
+            return None
+
+    return guarded
+
+
+@dataclasses.dataclass(frozen=True)
+class Operator:
+    """A c10d operator of the dispatcher, through which calls from Python and C++ both pass."""
+
+    name: str
+    arguments: tuple[str, ...]
+    defaults: tuple[Any, ...]
+    redispatch: Callable[..., Any]
+    keys_below: Any
+    """To mask the key set with, so that a redispatch goes on to the backend."""
+    unbox_group: Callable[[Any], dist.ProcessGroup]
+    unbox_work: Callable[[Any], dist.Work]
+
+
+@_or_none
+def find_operator(name: str) -> Operator:
+    overload = getattr(torch.ops.c10d, name).default
+    arguments = overload._schema.arguments
+    return Operator(
+        name,
+        tuple(argument.name for argument in arguments),
+        tuple(argument.default_value for argument in arguments),
+        overload._handle.redispatch_boxed,
+        torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect),
+        dist.ProcessGroup.unbox,
+        dist.Work.unbox,
+    )
+
+
+@_or_none
+def interpose(operator: Operator, kernel: Callable[..., Any]) -> None:
+    """Calls `kernel(key_set, *arguments)` just above the backend's own kernel."""
+    hide_from_compiler(kernel.__code__)
+    library = torch.library.Library("c10d", "IMPL")
+    library.impl(operator.name, kernel, "BackendSelect", with_keyset=True)
+    _libraries.append(library)
+
+
+def hide_from_compiler(code: CodeType) -> None:
+    """After a graph break, torch.compile would otherwise trace this code and all that it calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+@_or_none
+def wrap_method(class_name: str, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> None:
+    owner = torch._C.Future if class_name == "Future" else getattr(dist, class_name)
+    wrapper = wrap(getattr(owner, name))
+    hide_from_compiler(wrapper.__code__)
+    setattr(owner, name, wrapper)
+
+
+def reduce_op_name(number: int) -> str:
+    names = {int(value): name for name, value in dist.ReduceOp.RedOpType.__members__.items()}  # type: ignore[attr-defined]
+    return names.get(number, str(number))
+
+
+@_or_none
+def group_backend(group: dist.ProcessGroup, device_type: str) -> str:
+    pairs = [pair.partition(":") for pair in c10d._world.pg_backend_config[group].split(",")]
+    return {device: backend for device, _, backend in pairs}[device_type]
+
+
+def live_groups() -> int:
+    return len(getattr(getattr(c10d, "_world", None), "pg_map", ()))
+
+
+@_or_none
+def group_timeouts() -> dict[str, float]:
+    return {
+        name: _timeout_of(group) or float("inf")
+        for group, name in list(c10d._world.pg_names.items())
+    }
+
+
+@_or_none
+def _timeout_of(group: Any) -> float:
+    backends = [group._get_backend(device) for device in group._device_types]
+    unwrapped = [getattr(backend, "wrapped_pg", backend) for backend in backends]
+    return float(min(backend.options._timeout.total_seconds() for backend in unwrapped))
+
+
+@_or_none
+def group_in_creation(frame: FrameType) -> tuple[str, tuple[int, ...], int, float] | None:
+    """Name, members (none for the default group), size and timeout, if the frame is making one."""
+    if frame.f_code is not c10d._new_process_group_helper.__code__:
+        return None
+    names = frame.f_locals
+    members = tuple(names["global_ranks_in_group"])
+    return names["group_name"], members, names["group_size"], names["timeout"].total_seconds()
+
+
+def may_wait_natively(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.endswith(_NATIVE_WAIT_FILES)
+
+
+@_or_none
+def rpc_is_running() -> bool:
+    return bool(torch._C._distributed_rpc._is_current_rpc_agent_set())
+
+
+@_or_none
+def join_held_store(held_port: int) -> None:
+    """Makes `env://` a client of the harness's store, and leaves a test's own port to the test."""
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    create = rendezvous._create_c10d_store
+    joins = 0
+
+    def create_store(host: str, port: int, *args: Any, **kwargs: Any) -> Any:
+        nonlocal joins
+        with variables_set({AGENT_STORE_VARIABLE: str(port == held_port)}):
+            store = create(host, port, *args, **kwargs)
+        if port != held_port:
+            return store
+        # A later group must not read the addresses that an earlier one left in the store.
+        joins += 1
+        return store if joins == 1 else dist.PrefixStore(f"join-{joins}", store)
+
+    rendezvous._create_c10d_store = create_store
+
+
+def test_harness() -> Any:
+    """The module of torch's multi-process test cases, if a test file has imported it."""
+    return sys.modules.get("torch.testing._internal.common_distributed")
+
+
+def skip_reason(exit_code: object) -> str | None:
+    """What that exit code of a rank means to torch's test cases, if it means a skip."""
+    skips = getattr(test_harness(), "TEST_SKIPS", {}).values()
+    return next((skip.message for skip in skips if skip.exit_code == exit_code), None)
+
+
+@contextlib.contextmanager
+def cuda_forbidden(error: Callable[[], BaseException]) -> Iterator[None]:
+    """Raises where CUDA would start, which it must not in a process that is yet to fork."""
+    entrances = [(torch.cuda, "_lazy_init"), (torch._C, "_cuda_init")]
+    saved = [(owner, name, vars(owner)[name]) for owner, name in entrances if name in vars(owner)]
+    forbidden = True
+
+    def guard(original: Callable[[], None]) -> Callable[[], None]:
+        def start() -> None:
+            if forbidden:  # A module may have kept this function.
+                raise error()
+            original()
+
+        return start
+
+    for owner, name, original in saved:
+        setattr(owner, name, guard(original))
+    try:
+        with variables_set({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
+            yield
+    finally:
+        forbidden = False
+        for owner, name, original in saved:
+            setattr(owner, name, original)

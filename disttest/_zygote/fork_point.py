@@ -1,0 +1,45 @@
+"""Forks from inside pytest's start-up, so that every rank inherits the part that is done."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from collections.abc import Callable, Generator
+
+import pytest
+
+from disttest import _processes
+from disttest._rank.session import become_rank
+from disttest._zygote.server import Birth
+
+
+class ForkPoint:
+    """A plugin that acts once the plugins are loaded, but before any conftest or capture."""
+
+    def __init__(self, split: Callable[[pytest.Config], Birth | None]) -> None:
+        """`split` returns a Birth in each rank, and None in a process that is the controller."""
+        self._split = split
+        self._leave: Callable[[int], None] | None = None
+
+    def run_pytest(self, args: list[str]) -> int:
+        """Does not return in a rank."""
+        process = os.getpid()
+        code = int(pytest.ExitCode.INTERNAL_ERROR)
+        try:
+            code = int(pytest.main(args, plugins=[self]))
+        except BaseException as error:
+            if os.getpid() == process:
+                raise
+            traceback.print_exception(error)
+        if os.getpid() != process:
+            if self._leave is not None:
+                self._leave(code)
+            _processes.flush_output()
+            os._exit(code)
+        return code
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
+        if birth := self._split(early_config):
+            self._leave = become_rank(birth, early_config)
+        return (yield)

@@ -1,0 +1,124 @@
+"""The zygote's loop."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import os
+import resource
+import select
+import signal
+import tempfile
+import traceback
+
+from disttest import _processes
+from disttest._bazel import LAUNCHER_ONLY_VARIABLES
+from disttest._protocol import commands, events
+from disttest._protocol.channel import Channel
+from disttest._zygote import imports
+from disttest._zygote.scratch import Scratch
+
+# Bazel and terminals signal the whole group. The zygote stays, to clean up after the others.
+_OUTLIVED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+@dataclasses.dataclass(frozen=True)
+class Birth:
+    """What a newly forked rank knows."""
+
+    order: commands.Fork
+    channel: Channel
+    probe: Channel
+
+
+def serve(channel: Channel, scratch: Scratch) -> Birth:
+    """Returns only in a rank. The zygote itself exits when the controller closes the channel."""
+    zygote = os.getpid()
+    try:
+        birth = _Server(channel, scratch).run()
+        if birth is not None:
+            return birth
+    except BaseException:
+        if os.getpid() != zygote:
+            raise
+        channel.send(events.Refused(f"the zygote failed:\n{traceback.format_exc()}"))
+    _processes.end_descendants()
+    scratch.remove()
+    os._exit(0)
+
+
+def allow_many_files() -> None:
+    """Each rank takes sockets in the controller, and one for each peer in each of its groups."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 16384)), hard))
+
+
+class _Server:
+    def __init__(self, channel: Channel, scratch: Scratch) -> None:
+        self._channel = channel
+        self._ranks: set[int] = set()
+        _processes.adopt_orphans()
+        allow_many_files()
+        self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
+        for number in (*_OUTLIVED_SIGNALS, signal.SIGCHLD):
+            signal.signal(number, lambda *_: None)
+        for name in LAUNCHER_ONLY_VARIABLES:
+            os.environ.pop(name, None)
+        os.environ["TMPDIR"] = tempfile.tempdir = str(scratch.make_temporary_folder())
+        gc.freeze()
+
+    def run(self) -> Birth | None:
+        waiter = select.poll()
+        waiter.register(self._channel, select.POLLIN)
+        waiter.register(self._wake_read, select.POLLIN)
+        while not self._channel.at_end:
+            waiter.poll()
+            with contextlib.suppress(BlockingIOError):
+                os.read(self._wake_read, 4096)
+            for pid, code in _processes.reap():
+                if pid in self._ranks:
+                    self._ranks.remove(pid)
+                    self._channel.send(events.Exited(pid, code))
+            for command in self._channel.drain():
+                if not self._channel.at_end and (birth := self._obey(command)):
+                    return birth
+        return None
+
+    def _obey(self, command: object) -> Birth | None:
+        match command:
+            case commands.Fork():
+                return self._fork(command)
+            case commands.Import(modules, variables):
+                imports.import_if_possible(modules, variables)
+            case commands.Signal(pid, number) if pid in self._ranks:
+                os.kill(pid, number)
+            case commands.Sweep():
+                _processes.end_descendants()
+                self._ranks.clear()
+                self._channel.send(events.Swept())
+        return None
+
+    def _fork(self, order: commands.Fork) -> Birth | None:
+        fds = self._channel.take_fds(2)
+        zygote = os.getpid()
+        _processes.flush_output()
+        pid = os.fork()
+        if pid:
+            for fd in fds:
+                os.close(fd)
+            self._ranks.add(pid)
+            self._channel.send(events.Forked(pid))
+            return None
+        _processes.die_with(zygote)
+        signal.set_wakeup_fd(-1)
+        for number in (*_OUTLIVED_SIGNALS, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        # Descriptors that came early for the next ranks are not this one's to hold.
+        for fd in (self._wake_read, self._wake_write, *self._channel.take_fds(1 << 16)):
+            os.close(fd)
+        self._channel.close()
+        return Birth(order, Channel(fds[0]), Channel(fds[1]))

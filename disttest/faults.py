@@ -1,0 +1,60 @@
+"""Faults to inject into a rank, for testing code that must survive them.
+
+Call these on every rank of a test; only the chosen rank is hit. With `at_collective=N`, the fault
+strikes as that rank is about to issue its Nth collective, send or receive, counted from the call.
+A rank that is killed or frozen on purpose is no failure. A fault that never strikes is one.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Literal
+
+from disttest import _context, _frames
+from disttest._protocol.events import Fault
+from disttest.errors import ConfigurationError, InvalidArgument, RankOutOfBounds
+
+__all__ = ["delay", "freeze", "kill"]
+__tracebackhide__ = True
+
+
+def kill(rank: int, *, at_collective: int | None = None) -> None:
+    """Ends the rank with SIGKILL, so that its connections close."""
+    _plan("kill", rank, at_collective)
+
+
+def freeze(rank: int, *, at_collective: int | None = None) -> None:
+    """Stops the rank for the rest of the test, with its connections open."""
+    _plan("freeze", rank, at_collective)
+
+
+def delay(rank: int, seconds: float, *, at_collective: int | None = None) -> None:
+    """Makes the rank sleep, and then go on."""
+    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise InvalidArgument("seconds", f"got {seconds!r}", "a number above 0")
+    _plan("delay", rank, at_collective, seconds)
+
+
+def _plan(
+    kind: Literal["kill", "freeze", "delay"],
+    rank: int,
+    at_collective: int | None,
+    seconds: float = 0,
+) -> None:
+    inject = _context.current.inject
+    if inject is None:
+        raise ConfigurationError(
+            f"faults.{kind} works only in a test that runs on ranks: "
+            "give the test the `world` fixture"
+        )
+    size = len(_context.current.rank_pids)
+    if type(rank) is not int:
+        raise InvalidArgument("rank", f"got {rank!r}", "one rank, as a whole number")
+    if not 0 <= rank < size:
+        raise RankOutOfBounds(rank, size)
+    if at_collective is not None and (type(at_collective) is not int or at_collective < 1):
+        raise InvalidArgument(
+            "at_collective", f"got {at_collective!r}", "a whole number from 1, or None for at once"
+        )
+    inject(Fault(kind, rank, at_collective, seconds, _frames.site_of(sys._getframe())))
