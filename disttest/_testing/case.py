@@ -54,9 +54,10 @@ class TestCase(absltest.TestCase):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        filename = getattr(sys.modules.get(cls.__module__), "__file__", None)
+        module = sys.modules.get(cls.__module__)
+        filename = getattr(module, "__file__", None)
         if filename and expectations.accepting():
-            inline_literals.remember(filename)
+            inline_literals.remember(vars(module), filename)
 
     def __init__(self, method_name: str = "runTest", *, methodName: str | None = None) -> None:
         method_name = methodName or method_name

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 import sys
 from collections.abc import Callable
 from typing import NoReturn, ParamSpec, TypeVar
@@ -87,10 +86,3 @@ class DistTestCase(TestCase):
         if all(mark.name != "distributed" for mark in marks):
             vars(joined)["pytestmark"] = [*marks, pytest.mark.distributed.mark]
         return joined
-
-    @classmethod
-    def _get_tempdir_path_cls(cls) -> str:
-        # absl empties a test's folder when it makes it, so ranks cannot share one.
-        folder: str = super()._get_tempdir_path_cls()
-        rank = _context.current.rank
-        return folder if rank is None else os.path.join(folder, f"rank{rank}-{os.getpid()}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 import os
 from pathlib import Path
@@ -46,10 +45,9 @@ def check_inline(actual: str, expected: str, caller: FrameType) -> None:
     if not accepting():
         _compare(expected, actual, "the expectation")
         return
-    call = inspect.getframeinfo(caller, context=0)
-    place = f"{call.filename}:{call.lineno}"
+    place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
     if _is_first_to_claim(place, actual, expected) and actual != expected:
-        inline_literals.rewrite(call, expected, actual)
+        inline_literals.rewrite(caller, expected, actual)
         print(f"Accepted new output at {place}")
 
 

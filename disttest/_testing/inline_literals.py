@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import ast
 import inspect
+import os
 import string
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
 import expecttest
 
@@ -17,18 +20,18 @@ from disttest._testing import source_tree
 
 _TRIPLE_QUOTES = (b'"""', b"'''", b'r"""', b"r'''")
 _WRITABLE = frozenset(string.printable) - {"\r"}
-
-_sources_as_imported: dict[str, bytes] = {}
-
-
-def remember(filename: str) -> bytes:
-    """The file as it was at the first call, which is best made while the file is imported."""
-    if filename not in _sources_as_imported:
-        _sources_as_imported[filename] = Path(filename).read_bytes()
-    return _sources_as_imported[filename]
+_SOURCE_VARIABLE = "_disttest_source_as_imported"
 
 
-def rewrite(call: inspect.Traceback, old: str, new: str) -> None:
+def remember(module_globals: dict[str, Any], filename: str) -> bytes:
+    """The module's source as it was at the first call, which is best made during its import."""
+    if _SOURCE_VARIABLE not in module_globals:
+        module_globals[_SOURCE_VARIABLE] = Path(filename).read_bytes()
+    return bytes(module_globals[_SOURCE_VARIABLE])
+
+
+def rewrite(caller: FrameType, old: str, new: str) -> None:
+    call = inspect.getframeinfo(caller, context=0)
     place = f"{call.filename}:{call.lineno}"
     if not _WRITABLE.issuperset(new):
         raise ValueError(
@@ -37,7 +40,7 @@ def rewrite(call: inspect.Traceback, old: str, new: str) -> None:
         )
     path = source_tree.locate(Path(call.filename))
     with source_tree.locked(path):
-        imported, current = remember(call.filename), path.read_bytes()
+        imported, current = remember(caller.f_globals, call.filename), path.read_bytes()
         ordinal = _ordinal_of_argument(imported, call, old)
         literals = _literals(ast.parse(current))
         if len(literals) != len(_literals(ast.parse(imported))):
@@ -50,10 +53,18 @@ def rewrite(call: inspect.Traceback, old: str, new: str) -> None:
                 f"cannot accept two different outputs at {place}: {literal.value!r} and {new!r}; "
                 "give each its own call"
             )
-        edited = _with_text(current, literal, new)
-        if current == imported:
-            source_tree.write(path.with_name(f"{path.name}.bak"), current)
-        source_tree.write(path, edited)
+        _write_with_backup(path, _with_text(current, literal, new))
+
+
+def _write_with_backup(path: Path, content: bytes) -> None:
+    """The backup holds the file as the user last saved it, whichever processes edit it after."""
+    backup = path.with_name(f"{path.name}.bak")
+    if not backup.exists() or backup.stat().st_mtime_ns != path.stat().st_mtime_ns:
+        source_tree.write(backup, path.read_bytes())
+    source_tree.write(path, content)
+    # Equal times mark the file as changed by nothing but accepting.
+    written = path.stat()
+    os.utime(backup, ns=(written.st_atime_ns, written.st_mtime_ns))
 
 
 def _literals(tree: ast.AST) -> list[ast.Constant]:

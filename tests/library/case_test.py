@@ -155,6 +155,15 @@ def test_no_leak_check_after_an_exception(allocated):
         raise KeyError
 
 
+@disttest.skip_if_not_enough_gpus(1)
+def test_the_leak_check_on_a_real_gpu():
+    with case.assertLeaksNoCudaTensors():
+        torch.nn.Linear(8, 8).cuda()(torch.ones(8, 8, device="cuda")).sum().backward()
+    kept = []
+    with pytest.raises(AssertionError, match="512 bytes"), case.assertLeaksNoCudaTensors():
+        kept.append(torch.ones(128, device="cuda"))
+
+
 def failed_tests(case_class):
     result = unittest.TestResult()
     unittest.TestLoader().loadTestsFromTestCase(case_class).run(result)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import os
 import string
 import sys
 import textwrap
@@ -156,6 +157,16 @@ def test_what_cannot_be_accepted_fails_and_edits_nothing(load, tmp_path, accept,
     with pytest.raises((ValueError, RuntimeError), match=message):
         case.test_it()
     assert (tmp_path / "sample.py").read_bytes() == before
+
+
+def test_the_backup_is_the_file_as_the_user_last_saved_it(load, tmp_path, accept):
+    path, backup = tmp_path / "sample.py", tmp_path / "sample.py.bak"
+    load('self.assertExpectedInline(text, """first""")').test_it("a")
+    case = load('self.assertExpectedInline(text, """again""")')
+    os.utime(path, (1, 1))  # Saved at another time, however coarse the clock.
+    saved = path.read_bytes()
+    case.test_it("b")
+    assert backup.read_bytes() == saved
 
 
 def test_one_literal_cannot_take_two_outputs(load, accept):
