@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.runs import user_environment
+
 pytestmark = pytest.mark.skipif("TEST_SRCDIR" not in os.environ, reason="describes a Bazel test")
 
 MODULES = ["absl", "coverage", "expecttest", "numpy", "pytest", "runfiles", "torch"]
@@ -45,6 +47,23 @@ def test_a_child_in_another_folder_imports_the_packages(tmp_path):
     program = "import absl, disttest, numpy, sqlite3, ssl, ctypes, lzma, bz2; print(numpy.__file__)"
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     assert Path(printed.strip()) == origin("numpy")
+
+
+def test_a_rank_s_child_imports_the_packages_when_only_sys_path_had_them(tmp_path):
+    """That is how rules_python's default bootstrap starts a target."""
+    (tmp_path / "child_test.py").write_text(
+        "import subprocess, sys\n"
+        "def test_child():\n"
+        "    subprocess.run([sys.executable, '-c', 'import absl, disttest'], check=True)\n"
+    )
+    main = Path("tools/private/launcher_main.py").absolute()
+    bootstrap = (
+        f"import runpy, sys; sys.path = {sys.path}; runpy.run_path('{main}', None, '__main__')"
+    )
+    variables = user_environment()
+    del variables["PYTHONPATH"]
+    command = [sys.executable, "-c", bootstrap, "child_test.py"]
+    assert subprocess.call(command, cwd=tmp_path, env=variables) == 0
 
 
 def test_runfiles_are_few():

@@ -6,11 +6,7 @@ visibility([
 ])
 
 def _uses_gpu(backend):
-    backend = backend.lower()
-    return backend in ("gloo_cuda", "nccl") or any([
-        part.strip().startswith("cuda:")
-        for part in backend.split(",")
-    ])
+    return backend in ("gloo_cuda", "nccl") or "cuda:" in backend
 
 def _combination(name, backend, world_size, shares_gpu):
     return struct(

@@ -7,7 +7,7 @@ load(":workers.bzl", "test_properties")
 
 visibility("//tools/...")
 
-_MAIN = Label(":target_main.py")
+_MAIN = Label(":launcher_main.py")
 
 def _conftests(srcs):
     """Gives this package's conftest.py files that lie above a source and are not listed."""

@@ -79,6 +79,6 @@ def test_a_wrong_argument_fails_at_load_time(bazel, whole_run):
         'load("@disttest//tools:defs.bzl", "dist_py_test")\n'
         'dist_py_test(name = "wrong", srcs = ["a_test.py"], world_sizes = 2)\n'
     )
-    run = bazel("query", "//wrong:all")
+    run = bazel("build", "//wrong:all")
     assert run.code != 0
     assert 'dist_py_test("wrong"): world_sizes must be a list' in run.output

@@ -26,7 +26,7 @@ class Invocation:
         return [
             event["testResult"]
             for event in self.events
-            if event["id"].get("testResult", {}).get("label") == label
+            if "testResult" in event and event["id"]["testResult"]["label"] == label
         ]
 
     def statuses(self, label):

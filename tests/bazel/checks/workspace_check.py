@@ -57,8 +57,8 @@ def test_run_gives_a_rank_s_debugger_the_terminal(bazel):
 
 
 def test_the_launcher_target_takes_paths_from_where_it_is_run(bazel):
-    run = bazel("run", "//tools:launcher", "--", "tests/remote/targets/failing.py")
-    assert run.code == 1 and "test_one_rank_fails[gloo-w2]" in run.output, run.output
+    run = bazel("run", "//tools:launcher", "--", f"{PACKAGE}/covered.py", "--world-size=1", "-v")
+    assert run.code == 0 and "test_role[gloo-w1] PASSED" in run.output, run.output
 
 
 def test_a_gpu_target_named_alone_says_what_it_needs(bazel):

@@ -106,7 +106,7 @@ def _options():
 def _conftests():
     _subject("found", srcs = ["nested/sample.py"])
     _subject("listed", srcs = ["sample.py", ":conftest.py"])
-    main = "//tools/private:target_main.py"
+    main = "//tools/private:launcher_main.py"
     expect("conftest_test", [
         (
             attribute("found_gloo_w2", "srcs"),

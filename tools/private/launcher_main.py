@@ -1,4 +1,4 @@
-"""The main program of every dist_py_test target."""
+"""The main program of //tools:launcher and of every dist_py_test target."""
 
 import contextlib
 import os
@@ -8,6 +8,25 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from disttest._launcher.main import main
+
+# Linux starts no program that has a longer variable.
+_LONGEST_VARIABLE = 128 * 1024 - 64
+
+
+def _export_import_path() -> None:
+    """Some of rules_python's bootstraps extend sys.path alone, which a rank's child would lack."""
+    if sys.prefix != sys.base_prefix and ".runfiles/" in sys.prefix:
+        return  # The target has a virtual environment of its own, which children share.
+    standard_library = os.path.dirname(os.path.dirname(os.__file__))
+    dependencies = [
+        entry
+        for entry in sys.path
+        if ".runfiles" in entry and not Path(entry).is_relative_to(standard_library)
+    ]
+    given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    path = os.pathsep.join(dict.fromkeys([*dependencies, *given]))
+    if len(os.fsencode(path)) < _LONGEST_VARIABLE:
+        os.environ["PYTHONPATH"] = path
 
 
 def _group_of_bazel_s_script() -> int:
@@ -47,5 +66,9 @@ def _in_the_foreground() -> Iterator[None]:
 
 
 if __name__ == "__main__":
+    _export_import_path()
+    if "TEST_SRCDIR" not in os.environ:
+        # `bazel run //tools:launcher` starts in the runfiles, but paths are the user's.
+        os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
     with _in_the_foreground():
         sys.exit(main())
