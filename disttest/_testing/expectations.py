@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from types import FrameType
 
-from torch.distributed import FileStore  # type: ignore[attr-defined]
+import torch.distributed as dist
 
 from disttest import _context
 from disttest._testing import inline_literals, source_tree
@@ -73,7 +73,7 @@ def _is_first_to_claim(place: str, actual: str, expected: str = "") -> bool:
         return True
     world = _context.current.world()
     # With no count of users the store leaves its file for the ranks that come later.
-    store = FileStore(str(world.tmp_path / ".accepted"))
+    store = dist.FileStore(str(world.tmp_path / ".accepted"))
     # A helper's one call may serve many literals, so the old text is part of the key.
     key = json.dumps([place, expected])
     first_rank, first_text = json.loads(

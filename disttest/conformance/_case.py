@@ -10,7 +10,6 @@ from typing import Concatenate, ParamSpec
 
 import torch
 import torch.distributed as dist
-from torch.distributed import FileStore  # type: ignore[attr-defined]
 
 from disttest._testing.dist_case import DistTestCase
 
@@ -80,8 +79,8 @@ class ConformanceCase(DistTestCase):
         if self.world.device.type != "cuda":
             self.skipTest(f"needs GPU tensors, and {self.world.backend} runs with CPU tensors")
 
-    def file_store(self, name: str) -> FileStore:
-        return FileStore(str(self.world.tmp_path / name), self.world.size)
+    def file_store(self, name: str) -> dist.FileStore:
+        return dist.FileStore(str(self.world.tmp_path / name), self.world.size)
 
     def exchange(self, value: str) -> list[str]:
         """Every rank's value, in rank order, passed without the backend under test."""
