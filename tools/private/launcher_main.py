@@ -7,10 +7,20 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from disttest._launcher.main import main
-
 # Linux starts no program that has a longer variable.
 _LONGEST_VARIABLE = 128 * 1024 - 64
+
+
+def _drop_doubled_slashes() -> None:
+    """A worker whose input root is / gives paths like //x, which pathlib holds apart from /x."""
+
+    def single(path: str) -> str:
+        return path[1:] if path.startswith("//") else path
+
+    sys.path[:] = map(single, sys.path)
+    for name in ("PYTHONPATH", "RUNFILES_DIR", "TEST_SRCDIR", "TEST_TMPDIR"):
+        if name in os.environ:
+            os.environ[name] = os.pathsep.join(map(single, os.environ[name].split(os.pathsep)))
 
 
 def _export_import_path() -> None:
@@ -66,9 +76,13 @@ def _in_the_foreground() -> Iterator[None]:
 
 
 if __name__ == "__main__":
+    _drop_doubled_slashes()
     _export_import_path()
     if "TEST_SRCDIR" not in os.environ:
         # `bazel run //tools:launcher` starts in the runfiles, but paths are the user's.
         os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
+
+    from disttest._launcher.main import main
+
     with _in_the_foreground():
         sys.exit(main())
