@@ -29,7 +29,7 @@ _NATIVE_WAIT_FILES = (
     "torch/_ops.py",
 )
 _API_CHANGED = (AttributeError, ImportError, KeyError, RuntimeError, TypeError, ValueError)
-_libraries = []  # A library takes its kernels with it when it is collected.
+_libraries: list[object] = []  # A library takes its kernels with it when it is collected.
 
 
 def _or_none(function: Callable[_P, _R]) -> Callable[_P, _R | None]:
@@ -97,8 +97,8 @@ def wrap_method(class_name: str, name: str, wrap: Callable[[Any], Callable[..., 
 
 
 def reduce_op_name(number: int) -> str:
-    names = {int(value): name for name, value in dist.ReduceOp.RedOpType.__members__.items()}  # type: ignore[attr-defined]
-    return names.get(number, str(number))
+    kinds: Any = dist.ReduceOp.RedOpType
+    return str(kinds(number).name)
 
 
 @_or_none

@@ -54,7 +54,7 @@ class TorchCaseWorker:
         """A rank of a MultiProcessTestCase exits after its one test."""
 
     def run(self, command: commands.RunTorchCase) -> int | None:
-        """Returns the code that the test passed to sys.exit, unless that only repeats its outcome."""
+        """Returns the code given to sys.exit, unless that only repeats the test's outcome."""
         module = self._collection.import_module(command.path)
         case: Any = functools.reduce(getattr, command.class_names, module)
         # As in the processes that torch spawns. These tests may start processes of their own.

@@ -26,11 +26,9 @@ class Explanation:
         self.headline = first.headline(single_process)
         self._site = first.site
         self.add([self.headline])
-        # A mismatch brings its own table, and one of ranks that all failed alike says nothing.
-        has_table = any(line.lstrip().startswith("state") for line in first.details)
-        if len(verdict.rows) > 1 or (verdict.rows and verdict.rows[0].call):
-            if not has_table:
-                self.add(["", *states.render(verdict.rows)])
+        rows = first.rows or verdict.rows
+        if len(rows) > 1 or (rows and rows[0].call):
+            self.add(["", *states.render(rows)])
         self._add_evidence(first)
         independent = [cause for cause in others if not cause.is_consequence]
         for index, cause in enumerate(independent, 1):

@@ -68,7 +68,7 @@ class Pool:
         return self.zygote.scratch.root / f"{kind}-{next(self._numbers)}"
 
     def start(self, shape: Shape, whole_environment: Mapping[str, str] | None = None) -> Verdict:
-        """With `whole_environment`, the ranks get that and no group, as torch's test cases expect."""
+        """With `whole_environment` the ranks get that and no group, as torch's cases expect."""
         self.discard()
         self.placement = placement = self._place(shape)
         self.zygote.import_modules(self._modules_seen)

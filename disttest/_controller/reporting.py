@@ -128,7 +128,9 @@ class Reporter:
             teardown.outcome, teardown.longrepr = "failed", longrepr
             return [_report(item, "setup"), _report(item, "call"), teardown]
         call = _report(item, "call", "failed", longrepr)
-        call.sections = [tuple(each) for data in own[-1:] for each in data["sections"]]
+        if first.raised and own:
+            rank = "" if verdict.rules.single_process else f", rank {first.ranks[0]}"
+            call.sections = [(title + rank, text) for title, text in own[-1]["sections"]]
         return [_report(item, "setup"), call, teardown]
 
     def _subtests(self, item: pytest.Item, verdict: Verdict) -> Iterator[pytest.TestReport]:
@@ -141,10 +143,19 @@ class Reporter:
         for row in zip(*by_rank, strict=False) if len(by_rank) == len(verdict.records) else ():
             failed = [rank for rank, data in enumerate(row) if data["outcome"] == "failed"]
             report = self._adopt(item, row[failed[0] if failed else 0])
+            # pytest takes the repr of the parameters a second time when it reads a report.
+            report.context.kwargs.update(row[0]["_subtest.context"]["kwargs"])
             if failed:
-                crash = getattr(report.longrepr, "reprcrash", None)
-                message = str(crash.message if crash else report.longrepr).partition("\n")[0]
-                report.longrepr = f"{wording.ranks(failed)}: {message}"
+                title = report.head_line or ""
+                own = (
+                    cause
+                    for cause in verdict.causes
+                    if cause.raised
+                    and cause.raised.subtest
+                    and title.endswith(cause.raised.subtest)
+                )
+                if cause := next(own, None):
+                    report.longrepr = cause.headline(verdict.rules.single_process)
             yield report
 
     def _adopt(self, item: pytest.Item, data: events.SerializedReport) -> pytest.TestReport:

@@ -78,9 +78,9 @@ class Scheduler:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         option = self._config.option
         will_run = option.continue_on_collection_errors or not session.testsfailed
-        if will_run and not option.collectonly:
-            if self._runner or any(PLAN in item.stash for item in session.items):
-                self._get_runner().prepare(session.items)
+        has_work = self._runner or any(PLAN in item.stash for item in session.items)
+        if will_run and has_work and not option.collectonly:
+            self._get_runner().prepare(session.items)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(
@@ -102,7 +102,7 @@ class Scheduler:
 
     def _expand(self, item: pytest.Item) -> list[pytest.Item]:
         case = getattr(item, "cls", None)
-        if self._takes_all and recognition.runs_its_own_ranks(case):
+        if PLAN in item.stash or (self._takes_all and recognition.runs_its_own_ranks(case)):
             return [item]
         plans = self._planner.plans(item, recognition.needs_single_process(case))
         return expansion.expand(item, plans)

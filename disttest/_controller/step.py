@@ -161,7 +161,9 @@ class Step:
         if wait is None or not wait.hopeless:
             return False
         on_stream = wait.call.group is not None and wait.call.group.stream_ordered
-        return on_stream or not any(self._records[rank].gone for rank in wait.absent)
+        # The neighbours of a dead rank are about to raise. Once one has, that tells enough.
+        is_told = any(raised.lost_peer for record in self._records for raised in record.raised)
+        return on_stream or is_told or not any(self._records[rank].gone for rank in wait.absent)
 
     def _take_last_look(self, halt: TimedOut | Interrupted) -> None:
         if isinstance(halt, Interrupted):

@@ -11,7 +11,7 @@ SHARED_GPU_PROPERTY = "disttest_shared_gpu"
 
 
 class Summary:
-    """A pytest plugin. It reads the reports alone, and so also works on those of xdist's workers."""
+    """A pytest plugin. It reads only the reports, and so works on those of xdist's workers."""
 
     def __init__(self) -> None:
         self._retried: list[str] = []

@@ -40,6 +40,8 @@ class Cause:
     """Replaces the error's own suggestions."""
     raised: events.Raised | None = None
     time: float = 0.0
+    rows: Sequence[states.Row] = ()
+    """Replaces the table of where the ranks were at the end."""
     is_consequence: bool = False
     can_be_expected: bool = True
     """Whether an xfail mark covers it."""
@@ -56,22 +58,21 @@ class Cause:
 
 def exceptions(records: Sequence[RankRecord], later: bool = False) -> Iterator[Cause]:
     """Ranks that raise the same class on the same line are folded into one cause."""
-    dead = next((record.rank for record in records if record.death), None)
-    alike = collections.defaultdict(dict)  # type: ignore[var-annotated]
+    dead = [record.rank for record in records if record.death]
+    alike: dict[object, dict[int, events.Raised]] = collections.defaultdict(dict)
     for record in records:
         for raised in record.raised_later if later else record.raised:
             expected = raised.xfail_reason is not None
             key = (raised.class_name, raised.site, raised.subtest, raised.lost_peer, expected)
             alike[key].setdefault(record.rank, raised)
     for by_rank in alike.values():
-        first: events.Raised = next(iter(by_rank.values()))
+        first = next(iter(by_rank.values()))
         error, kind, summary = first.error, first.class_name, first.message
         if error is not None:
-            if first.lost_peer and dead is not None:
-                operation = getattr(error, "operation", None)
-                error = errors.ProcessFailure(dead, operation, "the connection to it closed")
             kind = type(error).__name__
             summary = str(error).removeprefix(f"{kind}: ")
+        if first.lost_peer and dead:
+            summary = f"lost the connection when {wording.ranks(dead)} died"
         yield Cause(
             tuple(by_rank),
             kind if first.subtest is None else f"{kind} in subtest {first.subtest}",
@@ -178,9 +179,9 @@ def mismatch(meeting: Meeting, hangs: bool) -> Cause:
         "Deadlock" if hangs and aspect == "family" else type(error).__name__,
         summary,
         mine.site,
-        states.render(rows),
-        error,
-        advice[:1] if aspect == "family" else advice,
+        error=error,
+        advice=advice[:1] if aspect == "family" else advice,
+        rows=rows,
     )
 
 
@@ -199,7 +200,7 @@ def unmatched(meeting: Meeting) -> Cause:
         f"the test ended, and {wording.ranks(meeting.absent)} never matched its "
         f"{wording.operation(call)}",
         call.site,
-        states.render(states.of_calls({p.rank: p.call for p in meeting.parts}, meeting.absent)),
+        rows=states.of_calls({part.rank: part.call for part in meeting.parts}, meeting.absent),
         advice=("Wait for each asynchronous call before the test ends", _SAME_ORDER),
     )
 

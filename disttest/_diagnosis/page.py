@@ -14,7 +14,7 @@ _COLUMNS_BEFORE = 6
 _COLUMNS_AFTER = 3
 _STYLE = """
 :root { color-scheme: light dark; --line: #8885; --bad: #d1242f; --fine: #1a7f3722; }
-body { font: 15px/1.45 system-ui, sans-serif; margin: 2rem auto; max-width: 76rem; padding: 0 1rem; }
+body { font: 15px/1.45 system-ui, sans-serif; margin: auto; max-width: 76rem; padding: 1rem; }
 section { border-top: 1px solid var(--line); margin-top: 2rem; }
 h2 { font-size: 1.1rem; overflow-wrap: anywhere; }
 .headline { color: var(--bad); font-weight: 600; overflow-wrap: anywhere; }

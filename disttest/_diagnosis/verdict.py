@@ -51,7 +51,7 @@ def judge(
         if isinstance(halt, Deadlocked):
             halt = None
     if isinstance(halt, Deadlocked):
-        found.append(dataclasses.replace(causes.deadlock(rows), is_consequence=bool(found)))
+        found = found or [causes.deadlock(rows)]
     elif halt is not None:
         at = 0 if isinstance(halt, Interrupted) else len(found)
         found.insert(at, causes.halted(halt, records, rows, rules))
@@ -218,4 +218,4 @@ def _reason_to_stop(found: Sequence[Cause], halt: Halt | None) -> str | None:
     if isinstance(halt, Interrupted):
         return halt.reason
     ending = next((cause for cause in found if cause.raised and cause.raised.ends_run), None)
-    return ending and f"{wording.ranks(ending.ranks)} ended the run"
+    return f"{wording.ranks(ending.ranks)} ended the run" if ending else None

@@ -50,8 +50,8 @@ def _installed() -> list[str]:
     for index in range(count.value):
         handle, uuid = ctypes.c_void_p(), ctypes.create_string_buffer(_UUID_LENGTH)
         # A scheduler's cgroup may deny some of the devices, and CUDA does not count those.
-        if nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)) == 0:
-            if nvml.nvmlDeviceGetUUID(handle, uuid, _UUID_LENGTH) == 0:
-                uuids.append(uuid.value.decode())
+        is_allowed = nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)) == 0
+        if is_allowed and nvml.nvmlDeviceGetUUID(handle, uuid, _UUID_LENGTH) == 0:
+            uuids.append(uuid.value.decode())
     nvml.nvmlShutdown()
     return uuids

@@ -29,6 +29,9 @@ def run_pytest(args: list[str], bazel: BazelEnvironment, started: float) -> int:
             channel.close()
             return server.serve(Channel(far), scratch)
         os.close(far)
+        # For the children of the ranks, should the zygote itself be killed.
+        _processes.adopt_orphans()
+        config.add_cleanup(_processes.end_descendants)
         config.stash[ZYGOTE] = zygote = Zygote(channel, scratch, lambda: os.waitpid(pid, 0))
         config.add_cleanup(zygote.close)
         config.stash[INTERRUPTS] = _interrupts(bazel, started)

@@ -11,10 +11,8 @@ from typing import Any
 STACK_SIGNAL = signal.SIGRTMIN + 7
 """Makes a rank write the stacks of its threads to its stack file, and die."""
 
-_message = dataclasses.dataclass(frozen=True)
 
-
-@_message
+@dataclasses.dataclass(frozen=True)
 class RankFiles:
     """The files that the controller and one rank share."""
 
@@ -33,7 +31,7 @@ class RankFiles:
         return self.folder / "journal"
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Fork:
     """To the zygote, with two descriptors: the rank's main channel and its probe channel."""
 
@@ -50,7 +48,7 @@ class Fork:
     """The options of the controller's coverage measurement."""
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Import:
     """To the zygote: load these for all later ranks. A failure is left for them to meet."""
 
@@ -58,7 +56,7 @@ class Import:
     variables: Mapping[str, str]
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Signal:
     """To the zygote, which alone knows that the id has not been reaped and reused."""
 
@@ -66,12 +64,12 @@ class Signal:
     number: int
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Sweep:
     """To the zygote: end every rank and all their descendants."""
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Start:
     pids: tuple[int, ...]
     backend: str
@@ -85,14 +83,14 @@ class Start:
     observes: bool
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Collect:
     path: Path
     variables: Mapping[str, str]
     """Set for the import alone."""
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class RunTest:
     nodeid: str
     successor: str | None
@@ -101,7 +99,7 @@ class RunTest:
     check_collectives: bool
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class RunTorchCase:
     """A test of torch's MultiProcessTestCase or MultiProcContinuousTest."""
 
@@ -113,26 +111,26 @@ class RunTorchCase:
     keywords: Mapping[str, Any]
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Proceed:
     """To a rank that has failed: its peers are out of the way, so it may tear down."""
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class GrantTerminal:
     """With two descriptors: the terminal's input and output."""
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class TearDown:
     """Finish the fixtures that are still set up."""
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Quit:
     """Destroy the group and exit."""
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Look:
     """On the probe channel: say what you are doing."""

@@ -9,36 +9,34 @@ from typing import Any, Literal, NamedTuple
 from disttest._protocol.calls import Call, Site
 from disttest.errors import DistributedError
 
-_message = dataclasses.dataclass(frozen=True)
-
 SerializedReport = dict[str, Any]
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Forked:
     pid: int
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Refused:
     """The zygote cannot go on."""
 
     reason: str
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Exited:
     pid: int
     code: int
     """Negative for a signal."""
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Swept:
     pass
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Described:
     """Sent before the journal first uses that number."""
 
@@ -46,12 +44,12 @@ class Described:
     call: Call
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Failing:
     """Sent ahead of Raised, whose traceback takes a while to render."""
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Raised:
     when: str
     """pytest's name for the phase."""
@@ -72,14 +70,14 @@ class Raised:
     ends_run: bool = False
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Skipped:
     reason: str
     site: Site | None
     position: int
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class ExpectsFailure:
     """The test's xfail mark, sent early because a crash may follow."""
 
@@ -95,27 +93,27 @@ class Fault(NamedTuple):
     site: Site | None
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class FaultPlanned:
     fault: Fault
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class FaultFired:
     fault: Fault
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class WantsTerminal:
     pass
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class ReleasedTerminal:
     pass
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Sight:
     """The answer to a Look."""
 
@@ -146,7 +144,7 @@ class RecordedWarning(NamedTuple):
     line: int
 
 
-@_message
+@dataclasses.dataclass(frozen=True)
 class Finished:
     """Ends every step but Quit. Nothing passes without one from each rank."""
 

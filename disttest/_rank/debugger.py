@@ -63,7 +63,7 @@ class Debugger:
         saved, stdin = [os.dup(fd) for fd in range(3)], sys.stdin
         _install((keyboard, screen, os.dup(screen)))
         if not os.isatty(0):
-            sys.stdin = _SharedInput()  # type: ignore[assignment]
+            sys.stdin = _SharedInput()
         self._has_terminal = True
         try:
             yield

@@ -32,7 +32,7 @@ class RankProcess:
         _redirect_output(order.files)
         self._stack_file = os.open(order.files.stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self.record_last_stack()
-        os._exit = self._exit_with_stack  # type: ignore[assignment]
+        os._exit = self._exit_with_stack
 
     def record_last_stack(self) -> None:
         """faulthandler needs no GIL. With `chain`, the signal then ends the process."""

@@ -48,7 +48,7 @@ class Run:
 
 
 def read_junit(path):
-    """Cases by name. A name that stands in several classes is keyed `Class.name` after the first."""
+    """Cases by name. A name that an earlier class has too is keyed `Class.name`."""
     cases = {}
     for element in ElementTree.parse(path).iter("testcase"):
         case = Case("passed")
@@ -64,13 +64,20 @@ def read_junit(path):
     return cases
 
 
+def marked_line(path, test, mark="here"):
+    """`file.py:N` for the first line with that comment in or after the test's definition."""
+    lines = Path(path).read_text(encoding="utf-8").splitlines()
+    start = next(at for at, line in enumerate(lines) if f"def {test}(" in line)
+    found = next(at for at in range(start, len(lines)) if lines[at].endswith(f"# {mark}"))
+    return f"{Path(path).name}:{found + 1}"
+
+
 def user_environment(**extra):
     """This process's variables, less those that address this test rather than its child."""
     private = {*LAUNCHER_ONLY_VARIABLES, "TEST_UNDECLARED_OUTPUTS_DIR", "PYTEST_CURRENT_TEST"}
     variables = {name: value for name, value in os.environ.items() if name not in private}
-    variables["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [str(ROOT), variables.get("PYTHONPATH")])
-    )
+    search_path = [extra.pop("PYTHONPATH", None), ROOT, variables.get("PYTHONPATH")]
+    variables["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, search_path)))
     return variables | {name: str(value) for name, value in extra.items()}
 
 
@@ -81,7 +88,7 @@ def run_module(module, *args, cwd=None, env=None, stdin=""):
         xml_option = [] if "XML_OUTPUT_FILE" in env else [f"--junitxml={xml}"]
         no_cache = [] if cwd else ["-p", "no:cacheprovider"]
         done = subprocess.run(
-            [sys.executable, "-m", module, *map(str, args), *xml_option, *no_cache],
+            [sys.executable, "-m", module, *xml_option, *no_cache, *map(str, args)],
             cwd=cwd or scratch,
             env=user_environment(**env),
             input=stdin,

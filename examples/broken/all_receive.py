@@ -1,0 +1,9 @@
+"""In a ring, every rank receives before it sends."""
+
+import torch
+import torch.distributed as dist
+
+
+def test_ring(world):
+    dist.recv(torch.empty(4), src=(world.rank - 1) % world.size)
+    dist.send(torch.ones(4), dst=(world.rank + 1) % world.size)

@@ -1,0 +1,172 @@
+"""At world size 3, with rank 1 as the odd one."""
+
+import datetime
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch.nn.parallel import DistributedDataParallel
+
+
+def test_count_that_aborts(world):
+    if world.rank == 1:
+        dist.all_reduce(torch.ones(4))  # here
+    else:
+        dist.all_reduce(torch.ones(800))  # others
+
+
+def test_count_that_succeeds(world):
+    if world.rank == 1:
+        dist.broadcast(torch.ones(8), src=0)  # here
+    else:
+        dist.broadcast(torch.ones(4), src=0)  # others
+
+
+def test_dtype(world):
+    if world.rank == 1:
+        dist.all_reduce(torch.ones(4, dtype=torch.int32))  # here
+    else:
+        dist.all_reduce(torch.ones(4))  # others
+
+
+def test_root(world):
+    if world.rank == 1:
+        dist.broadcast(torch.ones(4), src=1)  # here
+    else:
+        dist.broadcast(torch.ones(4), src=0)  # others
+
+
+def test_reduce_op(world):
+    tensor = torch.ones(6)
+    if world.rank == 1:
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)  # here
+    else:
+        dist.all_reduce(tensor)  # others
+    assert tensor.tolist() == [3] * 6
+
+
+def test_operation_issued_by_ddp(world):
+    model = DistributedDataParallel(torch.nn.Linear(2, 2))
+    if world.rank == 1:
+        dist.all_reduce(torch.ones(6), dist.ReduceOp.MIN)  # here
+    else:
+        model(torch.ones(1, 2)).sum().backward()  # others
+
+
+def test_receive_size(world):
+    if world.rank == 1:
+        dist.recv(torch.ones(8), src=0)  # here
+    if world.rank == 0:
+        dist.send(torch.ones(4), dst=1)  # others
+
+
+def test_leaves_a_send(world):
+    if world.rank == 1:
+        dist.isend(torch.full((1,), 666.0), dst=0)  # here
+
+
+def test_successor_of_the_send(world):
+    tensor = torch.ones(1)
+    if world.rank == 1:
+        dist.send(tensor, dst=0)
+    if world.rank == 0:
+        dist.recv(tensor, src=1)
+    assert tensor.item() == 1
+
+
+def test_leaves_a_collective(world):
+    if world.rank == 1:
+        dist.all_reduce(torch.ones(1), async_op=True)  # here
+
+
+def test_peer_outside_the_world(world):
+    if world.rank == 1:
+        dist.send(torch.ones(1), dst=7)  # here
+
+
+def test_destroyed_group():
+    group = dist.new_group()
+    dist.barrier()
+    dist.destroy_process_group(group)
+    dist.all_reduce(torch.ones(1), group=group)  # here
+
+
+def test_legal_same_count_in_another_shape(world):
+    dist.all_reduce(torch.ones(3, 2) if world.rank == 1 else torch.ones(2, 3))
+
+
+def test_legal_never_waited():
+    dist.all_reduce(torch.ones(1), async_op=True)
+    dist.barrier()
+
+
+def test_legal_uneven(world):
+    received = torch.empty(6)
+    sent = torch.ones(world.size * (world.rank + 1))
+    dist.all_to_all_single(received, sent, [1, 2, 3], [world.rank + 1] * world.size)
+    dist.all_gather_object([None] * world.size, "x" * world.rank)
+    indices = [list(range(world.rank + 1))]
+    dist.all_reduce(torch.sparse_coo_tensor(indices, indices[0], (4,), check_invariants=True))
+
+
+def test_legal_kindred_operations(world):
+    if world.rank == 1:
+        dist.all_gather_into_tensor(torch.empty(6), torch.ones(2))
+    else:
+        dist.all_gather([torch.empty(2) for _ in range(3)], torch.ones(2))
+
+
+def test_legal_refused_on_one_rank(world):
+    if world.rank == 1:
+        with pytest.raises(RuntimeError, match="invalid root rank"):
+            dist.broadcast(torch.ones(1), src=7)
+    dist.barrier()
+
+
+def test_legal_expects_an_error(world):
+    group = dist.new_group([0, 1], timeout=datetime.timedelta(seconds=3))
+    if world.rank < 2:
+        with pytest.raises(RuntimeError):
+            dist.barrier(group) if world.rank else dist.broadcast(torch.ones(1), 1, group)
+
+
+@pytest.mark.distributed(check_collectives=False)
+def test_legal_checks_off(world):
+    dist.broadcast(torch.ones(8 if world.rank else 4), src=0)
+    dist.barrier()
+
+
+def test_legal_threads():
+    def reduce_often(group):
+        for _ in range(50):
+            dist.all_reduce(torch.ones(1), group=group)
+
+    threads = [threading.Thread(target=reduce_often, args=[dist.new_group()]) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_legal_compiled(world, backend):
+    @torch.compile(fullgraph=True, backend=backend)
+    def total(tensor):
+        tensor = tensor * 2
+        dist.all_reduce(tensor)
+        return functional.all_reduce(tensor, "max", dist.group.WORLD) + 1
+
+    assert total(torch.ones(2)).tolist() == [2 * world.size + 1] * 2
+
+
+def test_legal_compiled_with_a_graph_break(world):
+    @torch.compile(backend="eager")
+    def total(tensor):
+        tensor = tensor * 2
+        dist.all_reduce(tensor, async_op=True).wait()
+        dist.barrier()
+        return tensor + 1
+
+    assert total(torch.ones(2)).tolist() == [2 * world.size + 1] * 2

@@ -1,0 +1,97 @@
+"""Each test keeps some ranks waiting for several looks, and must pass at world size 3."""
+
+import concurrent.futures
+import datetime
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+PAUSE = 2
+
+
+def test_sleeps(world):
+    if world.rank == 1:
+        time.sleep(PAUSE)
+    dist.barrier()
+
+
+def test_computes_in_backward_with_work_pending(world):
+    class Slow(torch.autograd.Function):
+        @staticmethod
+        def forward(context, tensor):
+            return tensor.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            time.sleep(PAUSE)
+            return gradient
+
+    other = dist.new_group()
+    if world.rank == 1:
+        pending = dist.all_reduce(torch.ones(1), group=other, async_op=True)
+        Slow.apply(torch.ones(1, requires_grad=True)).backward()
+        dist.barrier()
+        pending.wait()
+    else:
+        dist.barrier()
+        dist.all_reduce(torch.ones(1), group=other)
+
+
+def test_async_work_in_another_order(world):
+    first, second = dist.new_group(), dist.new_group()
+    groups = [first, second] if world.rank else [second, first]
+    handles = [dist.all_reduce(torch.ones(1), group=groups[0], async_op=True)]
+    time.sleep(PAUSE)
+    handles.append(dist.all_reduce(torch.ones(1), group=groups[1], async_op=True))
+    for handle in handles:
+        handle.wait()
+
+
+def test_a_timer_ends_the_wait(world):
+    timer = threading.Timer(PAUSE, dist.send, (torch.ones(1), (world.rank + 1) % world.size))
+    timer.start()
+    dist.recv(torch.ones(1), (world.rank - 1) % world.size)
+    timer.join()
+
+
+def test_a_pool_thread_ends_the_wait(world):
+    def send_later():
+        time.sleep(PAUSE)
+        dist.send(torch.ones(1), (world.rank + 1) % world.size)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(send_later)
+        dist.recv(torch.ones(1), (world.rank - 1) % world.size)
+
+
+def test_large_transfers():
+    tensor = torch.ones(32 * 2**20)
+    dist.broadcast(tensor, src=0)
+    dist.all_reduce(tensor)
+
+
+def test_bounded_by_the_group(world):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=PAUSE + 3))
+    if world.rank == 0:
+        with pytest.raises(RuntimeError, match="Timed out"):
+            dist.barrier(group)
+    dist.barrier()
+
+
+def test_bounded_by_the_wait(world):
+    group = dist.new_group()
+    if world.rank == 0:
+        with pytest.raises(RuntimeError, match="imed out"):
+            dist.irecv(torch.ones(1), 1, group).wait(datetime.timedelta(seconds=PAUSE))
+    dist.barrier()
+
+
+def test_bounded_by_a_monitored_barrier(world):
+    group = dist.new_group()
+    if world.rank == 0:
+        with pytest.raises(RuntimeError, match="failed to pass"):
+            dist.monitored_barrier(group, datetime.timedelta(seconds=PAUSE))
+    dist.barrier()

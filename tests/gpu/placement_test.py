@@ -1,0 +1,110 @@
+"""How the launcher places ranks, on stated devices and with the calls that start CUDA mocked."""
+
+import json
+import shutil
+import subprocess
+import sys
+import types
+
+import pytest
+
+from disttest._gpu import leases, placement
+from tests.support.runs import PATIENCE, run_disttest, user_environment
+
+CONFTEST = """
+import torch
+torch.backends.cuda.is_built = lambda: True
+torch.cuda.init = lambda: None
+torch.cuda.set_device = lambda index: setattr(torch, "device_that_was_set", index)
+"""
+SUITE = """
+import json, os, pytest, torch, torch.distributed as dist
+
+def test_place(world, record_property):
+    assert world.device == torch.device("cuda", torch.device_that_was_set)
+    names = ("CUDA_VISIBLE_DEVICES", "LOCAL_RANK", "NCCL_HOSTID")
+    places = [None] * world.size
+    dist.all_gather_object(places, [world.device.index, *map(os.getenv, names)])
+    record_property("places", json.dumps(places))
+
+@pytest.mark.distributed(own_gpus=True)
+def test_own(): pass
+"""
+
+
+@pytest.fixture
+def variables(tmp_path):
+    (tmp_path / "conftest.py").write_text(CONFTEST)
+    (tmp_path / "gpu_test.py").write_text(SUITE)
+    (tmp_path / "locks").mkdir()
+    return {
+        "DISTTEST_GPUS": "GPU-a,GPU-b,GPU-c",
+        "CUDA_VISIBLE_DEVICES": "2,GPU-a",
+        leases.FOLDER_VARIABLE: tmp_path / "locks",
+        "TEST_INFRASTRUCTURE_FAILURE_FILE": tmp_path / "infrastructure",
+    }
+
+
+def places(case):
+    return json.loads(case.properties["places"])
+
+
+def test_ranks_share_only_when_they_must_and_the_report_says_so(tmp_path, variables):
+    run = run_disttest("--backend=gloo_cuda", "--world-size=2,3", cwd=tmp_path, env=variables)
+    apart, shared = run["test_place[gloo_cuda-w2]"], run["test_place[gloo_cuda-w3]"]
+    assert places(apart) == [[0, "GPU-c,GPU-a", "0", None], [1, "GPU-c,GPU-a", "1", None]]
+    assert "disttest_shared_gpu" not in apart.properties
+    assert [place[0] for place in places(shared)] == [0, 1, 0]
+    assert len({place[3] for place in places(shared)}) == 3
+    assert shared.properties["disttest_shared_gpu"] == "3 ranks shared 2 GPUs"
+    assert "3 ranks shared 2 GPUs in 1 of the tests" in run.output
+    assert run["test_own[gloo_cuda-w2]"].outcome == "passed"
+    assert "needs a GPU for each of its 3 ranks" in run["test_own[gloo_cuda-w3]"].message
+    assert list((tmp_path / "locks").iterdir()) == []
+
+
+def test_a_run_says_that_it_waits_and_then_takes_one_device(tmp_path, variables, monkeypatch):
+    monkeypatch.setenv(leases.FOLDER_VARIABLE, str(tmp_path / "locks"))
+    held = leases.Lease(["GPU-a", "GPU-c"], 2, lambda: None)
+    command = [sys.executable, "-m", "disttest", "--backend=gloo_cuda", "--share-gpu"]
+    with subprocess.Popen(
+        command,
+        cwd=tmp_path,
+        env=user_environment(**variables),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as run:
+        try:
+            assert any("waiting for 1 of 2 GPUs" in line for line in run.stdout)
+        finally:
+            held.release()
+        assert "2 ranks shared 1 GPU" in run.stdout.read()
+        assert run.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stated", "says"),
+    [
+        (["--backend=nccl"], "", "needs a GPU, but none can be seen"),
+        (["--backend=gloo_cuda", "--world-size=3", "--no-share-gpu"], None, "only 2 can be seen"),
+    ],
+)
+def test_missing_gpus_are_an_infrastructure_failure(tmp_path, variables, arguments, stated, says):
+    variables |= {} if stated is None else {"DISTTEST_GPUS": stated}
+    run = run_disttest(*arguments, cwd=tmp_path, env=variables)
+    assert (run.code, run.cases) == (4, {})
+    assert run.output.count(says) == 1
+    component, description = (tmp_path / "infrastructure").read_text().splitlines()
+    assert component == "gpu"
+    assert says in description
+
+
+def test_small_shared_memory_is_named_with_its_remedy(monkeypatch):
+    failure = "NCCL error in: NCCLUtils.cpp:94, unhandled system error"
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=64 * 2**20))
+    note = placement.shared_memory_note(failure)
+    assert "/dev/shm holds 64 MiB" in note
+    assert "--shm-size" in note
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=2**33))
+    assert placement.shared_memory_note(failure) is None

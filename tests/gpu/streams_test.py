@@ -1,0 +1,93 @@
+"""NCCL's calls return before the work is done, so its hangs are found from the journals alone."""
+
+import pytest
+
+from disttest._diagnosis import deadlock
+from disttest._diagnosis.ledger import Ledger
+from disttest._diagnosis.records import Deadlocked, RankRecord, Rules
+from disttest._diagnosis.verdict import judge
+from disttest._protocol import events
+from disttest._protocol.calls import Call, Group, Site
+from disttest._protocol.journal import Entry, Journal
+
+WORLD = Group("0", (0, 1), "nccl", is_default=True)
+OTHER = Group("1", (0, 1), "nccl")
+RULES = Rules(timeout=300)
+
+
+def reduce(group=WORLD, count=4, **more):
+    site = Site("train.py", 7)
+    return Call("all_reduce", "all_reduce", group, site, ((count,),), (count,), "float32", **more)
+
+
+def transfer(operation, peer):
+    return Call(operation, operation, WORLD, peer=peer, blocking=False)
+
+
+def first_line(tmp_path, *programs, draining=(), finished=()):
+    """Each program lists calls, and numbers for waits on earlier entries. None if no deadlock."""
+    ledger = Ledger(len(programs))
+    records, earlier = [], []
+    for rank, program in enumerate(programs):
+        journal = Journal(tmp_path / f"journal-{rank}")
+        for number, step in enumerate(program):
+            if isinstance(step, Call):
+                ledger.describe(rank, number, step)
+                journal.append(Entry.ISSUED, number)
+            else:
+                journal.append(Entry.WAITED, step)
+        ledger.read(rank, journal)
+        # A host that waits for its GPU spins.
+        before, now = (
+            events.Sight(journal.length, drains_gpu=rank in draining, time=at, cpu_seconds=at)
+            for at in (1.0, 2.0)
+        )
+        earlier.append(before)
+        result = events.Finished() if rank in finished else None
+        records.append(RankRecord(rank, finished=result, sight=now))
+    if not deadlock.is_deadlock(records, earlier, ledger.matching(), RULES):
+        return None
+    return judge(records, ledger.matching(), RULES, Deadlocked()).causes[0].headline()
+
+
+def test_a_rank_finishes_while_the_stream_of_another_waits(tmp_path):
+    line = first_line(tmp_path, [reduce(), reduce()], [reduce()], finished=[1])
+    assert line == "rank 1: Deadlock: finished, with rank 0 waiting in all_reduce at train.py:7"
+
+
+def test_groups_in_crossed_order_stick_although_every_call_has_its_match(tmp_path):
+    line = first_line(tmp_path, [reduce(), reduce(OTHER)], [reduce(OTHER), reduce()])
+    assert line.startswith("rank 1: Deadlock at train.py:7")
+
+
+def test_a_mismatch_that_hangs(tmp_path):
+    line = first_line(tmp_path, [reduce()], [reduce(count=8)])
+    assert line.startswith("rank 1: TensorShapeMismatch")
+
+
+def test_all_receive_first(tmp_path):
+    programs = [[transfer("recv", peer), 0, transfer("send", peer), 2] for peer in (1, 0)]
+    assert first_line(tmp_path, *programs).startswith("ranks 0-1: Deadlock")
+
+
+def test_an_unmatched_send_holds_up_the_end_of_the_test(tmp_path):
+    line = first_line(tmp_path, [transfer("send", 1)], [], draining=[0], finished=[1])
+    assert "rank 0 waiting in send(to 1)" in line
+
+
+@pytest.mark.parametrize(
+    "programs",
+    [
+        ([reduce()], []),
+        ([reduce(), reduce(OTHER)], [reduce(), reduce(OTHER)]),
+        (
+            [reduce(blocking=False), reduce(OTHER, blocking=False), 0, 1],
+            [reduce(OTHER, blocking=False), reduce(blocking=False), 0, 1],
+        ),
+        [[transfer("send", peer), 0, transfer("recv", peer), 2] for peer in (1, 0)],
+        ([reduce(timeout=5)], [reduce(OTHER)]),
+    ],
+    ids=["peer computes", "slow kernels", "async crossed", "buffered sends", "short timeout"],
+)
+def test_no_false_alarm(tmp_path, programs):
+    assert first_line(tmp_path, *programs) is None
