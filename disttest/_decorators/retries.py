@@ -22,7 +22,12 @@ _ExceptionTypes = type[BaseException] | tuple[type[BaseException], ...]
 
 _ADDRESS_IN_USE = re.compile("[Aa]ddress already in use")
 # By name, so that torch need not be loaded.
-_CARRIERS_OF_PORT_CLASHES = {"ProcessRaisedException", "DistNetworkError", "DistributedError"}
+_CARRIERS_OF_PORT_CLASHES = {
+    "ProcessRaisedException",
+    "DistNetworkError",
+    "DistributedError",
+    "OSError",
+}
 
 
 def rerun_on_exception(

@@ -65,7 +65,7 @@ def _exit_with_parent() -> None:
 def _failure(exc: BaseException) -> Report:
     typed = errors.DistributedError.from_exception(exc)
     # What is no failure of torch's stays the program's own exception.
-    error = exc if isinstance(typed, errors.InternalError) else typed
+    error = exc if isinstance(typed, errors.InternalError | errors.IoError) else typed
     try:
         pickled = pickle.dumps(error)
     except Exception:

@@ -1,7 +1,9 @@
 """The decorators in one process. on_ranks_test.py has them on ranks."""
 
+import errno
 import gc
 import inspect
+import os
 import re
 import socket
 import unittest
@@ -164,7 +166,7 @@ def test_rerun_if_address_is_in_use():
         torch.multiprocessing.start_processes(clash_on_a_port, start_method="fork")
     typed = errors.DistributedError.from_exception(direct.value)
     decorator = disttest.rerun_if_address_is_in_use()
-    for exc in (direct.value, from_child.value, typed):
+    for exc in (direct.value, from_child.value, typed, OSError(os.strerror(errno.EADDRINUSE))):
         assert calls_made(decorator, *[exc] * 9) == 5
     assert calls_made(decorator, dist.DistNetworkError("Failed to recv")) == 1
     assert calls_made(decorator, AssertionError("address already in use")) == 1

@@ -40,9 +40,12 @@ def test_the_cause_is_raised_as_its_kind_and_not_the_lost_connection(tmp_path):
         spawn(spawned.peer_notices_first, 2, folder=tmp_path)
 
 
-def test_a_functions_own_exception_stays_what_it_is():
-    with pytest.raises(KeyError, match="absent") as raised:
-        run("hang", "key_error")
+@pytest.mark.parametrize(
+    ("ending", "kind"), [("key_error", KeyError), ("missing_file", FileNotFoundError)]
+)
+def test_a_functions_own_exception_stays_what_it_is(ending, kind):
+    with pytest.raises(kind, match="absent") as raised:
+        run("hang", ending)
     assert raised.value.__notes__ == ["raised on rank 1"]
     assert "spawned.py" in str(raised.value.__cause__)
 

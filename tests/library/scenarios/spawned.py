@@ -22,6 +22,7 @@ ENDINGS = {
     "return": lambda: None,
     "hang": lambda: threading.Event().wait(),
     "key_error": lambda: {}["absent"],
+    "missing_file": lambda: Path("absent").read_text(),
     "odd_exception": lambda: _raise(NeedsTwoArguments("this", "that")),
     "skip": lambda: _raise(unittest.SkipTest("not today")),
     "segfault": lambda: os.kill(os.getpid(), signal.SIGSEGV),
