@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 import pytest
+from _pytest.junitxml import xml_key
 
 from disttest._bazel import BazelEnvironment
 from disttest._controller import expansion, foresight
@@ -152,7 +153,10 @@ class Runner:
 
     def _stop_for_infrastructure(self, component: str, description: str) -> NoReturn:
         self._bazel.blame_infrastructure(component, description)
-        raise pytest.UsageError(f"infrastructure failure: {description}")
+        message = f"infrastructure failure: {description}"
+        if junit := self._config.stash.get(xml_key, None):  # Or its file would show no failure.
+            junit.pytest_collectreport(pytest.CollectReport(component, "failed", message, []))
+        raise pytest.UsageError(message)
 
 
 def _tear_down_local_fixtures(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import re
 import time
+import traceback
 import unittest
 import warnings
 from collections.abc import Generator
@@ -216,9 +217,16 @@ def _text_of(error: BaseException) -> str:
         return "<unprintable>"
 
 
+def _passed_through_torch(error: BaseException) -> bool:
+    steps = traceback.walk_tb(error.__traceback__)
+    return any(_frames.is_torch(frame.f_code.co_filename) for frame, _ in steps)
+
+
 def _typed(error: BaseException) -> errors.DistributedError | None:
     typed = errors.DistributedError.from_exception(error)
     if typed is not error and isinstance(typed, errors.InternalError):
+        return None
+    if isinstance(error, OSError) and not _passed_through_torch(error):
         return None
     if not type(typed).__module__.startswith(errors.__name__):
         return None

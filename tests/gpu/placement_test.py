@@ -93,7 +93,7 @@ def test_a_run_says_that_it_waits_and_then_takes_one_device(tmp_path, variables,
 def test_missing_gpus_are_an_infrastructure_failure(tmp_path, variables, arguments, stated, says):
     variables |= {} if stated is None else {"DISTTEST_GPUS": stated}
     run = run_disttest(*arguments, cwd=tmp_path, env=variables)
-    assert (run.code, run.cases) == (4, {})
+    assert (run.code, run.outcomes) == (4, {"gpu": "error"})
     assert run.output.count(says) == 1
     component, description = (tmp_path / "infrastructure").read_text().splitlines()
     assert component == "gpu"

@@ -19,6 +19,7 @@ def run():
     [
         ("test_raises", "rank 1: KeyError", "weights"),
         ("test_raises_while_peers_sleep", "rank 2: AssertionError", "2 != 2"),
+        ("test_own_os_error", "rank 1: FileNotFoundError", "absent"),
         ("test_segfaults", "rank 2: ProcessFailure", "SIGSEGV"),
         ("test_sys_exit", "rank 1: SystemExit", "0"),
         ("test_os_exit", "rank 2: ProcessFailure", "exited with code 0"),

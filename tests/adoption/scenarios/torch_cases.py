@@ -21,12 +21,12 @@ class PerTest(harness.MultiProcessTestCase):
     def setUp(self):
         super().setUp()
         os.environ["SET_BY_THE_SUPERVISOR"] = self.id()
-        self.special_return_code_checks = {
-            self.test_expected_exit.__wrapped__: 5,
-            self.test_expected_abort.__wrapped__: -signal.SIGABRT,
-            self.test_expected_exit_that_never_comes.__wrapped__: 5,
-        }
-        self.skip_return_code_checks = [self.test_any_exit.__wrapped__]
+        name = self._current_test_name()
+        test = getattr(self, name).__wrapped__
+        if name.startswith("test_expected"):
+            self.special_return_code_checks = {test: -signal.SIGABRT if "abort" in name else 5}
+        if name == "test_any_exit":
+            self.skip_return_code_checks = [test]
         self._spawn_processes()
 
     def join_group(self):

@@ -20,6 +20,11 @@ def test_raises(world):
     dist.barrier()
 
 
+def test_own_os_error(world):
+    if world.rank == 1:
+        os.stat(world.tmp_path / "absent")  # here
+
+
 def test_raises_while_peers_sleep(world):
     assert world.rank != 2  # here
     time.sleep(3600)
