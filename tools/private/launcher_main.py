@@ -25,8 +25,6 @@ def _drop_doubled_slashes() -> None:
 
 def _export_import_path() -> None:
     """Some of rules_python's bootstraps extend sys.path alone, which a rank's child would lack."""
-    if sys.prefix != sys.base_prefix and ".runfiles/" in sys.prefix:
-        return  # The target has a virtual environment of its own, which children share.
     standard_library = os.path.dirname(os.path.dirname(os.__file__))
     dependencies = [
         entry
