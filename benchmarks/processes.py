@@ -13,9 +13,10 @@ import psutil
 
 PROGRAMS = Path(__file__).absolute().parent / "programs"
 DISTTEST = (sys.executable, "-m", "disttest")
-# The same for every harness: one thread a rank, and no plugins that happen to be installed.
+# The same for every harness: one thread a rank, cached bytecode, and no unrelated plugins.
 _VARIABLES = {
     "OMP_NUM_THREADS": "1",
+    "PYTHONDONTWRITEBYTECODE": "",
     "GLOO_SOCKET_IFNAME": "lo",
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     "PYTEST_ADDOPTS": "-q -p no:cacheprovider",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import select
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from disttest._controller.held_store import HeldStore
@@ -81,9 +81,8 @@ class Gang:
                 self.store.serve()
             else:
                 exits += self._zygote.exits()
-        ranks_by_pid: Mapping[int, int] = {m.pid: rank for rank, m in enumerate(self.members)}
         for ended in exits:
-            rank = ranks_by_pid[ended.pid]
+            rank = [member.pid for member in self.members].index(ended.pid)
             yield from self._drain(rank)
             self.members[rank].alive = False
             yield rank, ended

@@ -13,6 +13,8 @@ import threading
 from collections.abc import Iterator, Sequence
 
 _LENGTH = struct.Struct("<Q")
+_WAITING = int(socket.MSG_CMSG_CLOEXEC)
+_WITHOUT_WAITING = _WAITING | int(socket.MSG_DONTWAIT)
 _READ_SIZE = 1 << 16
 _FD_SPACE = socket.CMSG_SPACE(16 * array.array("i").itemsize)
 
@@ -54,14 +56,16 @@ class Channel:
     def receive(self) -> object | None:
         """Waits for the next message. None means that the peer has gone."""
         while not self._messages and not self.at_end:
-            self._read(0)
+            self._read(_WAITING)
         return self._messages.popleft() if self._messages else None
 
     def drain(self) -> Iterator[object]:
         """The messages that have arrived whole. Never waits, not even on a frozen sender."""
-        with contextlib.suppress(BlockingIOError):
+        try:
             while not self.at_end:
-                self._read(socket.MSG_DONTWAIT)
+                self._read(_WITHOUT_WAITING)
+        except BlockingIOError:
+            pass
         while self._messages:
             yield self._messages.popleft()
 
@@ -72,9 +76,7 @@ class Channel:
 
     def _read(self, flags: int) -> None:
         try:
-            data, extras, _, _ = self._socket.recvmsg(
-                _READ_SIZE, _FD_SPACE, flags | socket.MSG_CMSG_CLOEXEC
-            )
+            data, extras, _, _ = self._socket.recvmsg(_READ_SIZE, _FD_SPACE, flags)
         except ConnectionError:
             data, extras = b"", []
         for _, _, packed in extras:

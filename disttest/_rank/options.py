@@ -8,6 +8,8 @@ from typing import Any
 
 import pytest
 
+from disttest._rank import shortcuts
+
 _NEUTRAL_OPTIONS: dict[str, object] = {
     "keyword": "",
     "markexpr": "",
@@ -63,6 +65,7 @@ class RankOptions:
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self, config: pytest.Config) -> None:
         plugins = config.pluginmanager
+        shortcuts.install(plugins.get_plugin("logging-plugin"))
         for name in _CONTROLLER_PLUGINS:
             if plugins.has_plugin(name):
                 plugins.unregister(name=name)

@@ -27,6 +27,7 @@ _LOST_PEER = re.compile(
     "|remote process exited|ncclRemoteError|Failed to recv, got 0 bytes"
 )
 _LONGEST_MESSAGE = 20_000
+_PYTESTS_OWN = frozenset({"location", "keywords", "sections"})
 
 
 class Outcomes:
@@ -175,7 +176,9 @@ class Outcomes:
             config=self._config, report=report
         )
         # The controller may not be able to import the classes of what tests and plugins attach.
-        return {name: _plain(value) for name, value in data.items()}
+        return {
+            name: value if name in _PYTESTS_OWN else _plain(value) for name, value in data.items()
+        }
 
     def _xfail(self) -> Any:
         if self._item is None or self._config.getoption("runxfail", False):

@@ -51,7 +51,7 @@ def test_a_warning_of_all_ranks_is_shown_once(run):
 
 
 def test_capture_fixtures_work(run):
-    assert run["test_capture_fixtures"].outcome == "passed"
+    assert [outcome for name, outcome in run.outcomes.items() if "_cap" in name] == ["passed"] * 4
 
 
 def test_huge_output_is_shortened_but_kept_whole_in_the_logs(run, report):

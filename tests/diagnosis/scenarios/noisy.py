@@ -43,6 +43,14 @@ def test_capture_fixtures(capsys, world):
     assert capsys.readouterr().out == f"{world.rank}\n"
 
 
+@pytest.mark.parametrize("propagates", [False, True, False])
+def test_caplog_sees_each_record_once(caplog, propagates):
+    logger = logging.getLogger("switched")
+    logger.warning("under the last test's setting")
+    assert caplog.messages == ["under the last test's setting"]
+    logger.propagate = propagates
+
+
 @pytest.mark.parametrize("text", [MARKUP], ids=["<b>"])
 def test_markup(world, text):
     print(text)
