@@ -1,6 +1,6 @@
 """The conformance cases, run as a user runs them."""
 
-from tests.library.doc_examples import write_examples
+from tests.support.doc_examples import write_examples
 from tests.support.runs import run_disttest
 
 # Users' filters and dashboards rely on these names.

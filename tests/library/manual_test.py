@@ -3,7 +3,7 @@
 import re
 
 import disttest
-from tests.library.doc_examples import write_examples
+from tests.support.doc_examples import write_examples
 from tests.support.runs import ROOT, run_disttest
 
 PAGE = (ROOT / "docs" / "library.md").read_text("utf-8")
