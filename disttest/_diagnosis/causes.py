@@ -235,7 +235,9 @@ def deadlock(rows: Sequence[states.Row]) -> Cause:
     if others:
         most = max(others, key=lambda row: (bool(row.call), len(row.ranks)))
         summary += f", with {wording.ranks(most.ranks)} {most.summary}"
-    advice = (_SAME_ORDER, "Let a send meet a receive that its peer can reach")
+    advice = [_SAME_ORDER]
+    if any(row.call and row.call.point_to_point for row in rows):
+        advice.insert(0, "Give each send its receive, with one tag; in a ring, use isend or irecv")
     return Cause(odd.ranks, "Deadlock", summary, odd.site, advice=advice)
 
 

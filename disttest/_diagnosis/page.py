@@ -20,7 +20,7 @@ h2 { font-size: 1.1rem; overflow-wrap: anywhere; }
 .headline { color: var(--bad); font-weight: 600; overflow-wrap: anywhere; }
 .lanes { overflow-x: auto; }
 table { border-spacing: 4px; font-size: 13px; }
-th { text-align: left; white-space: nowrap; }
+th { padding: 0 8px; text-align: left; white-space: nowrap; }
 td { border-radius: 5px; padding: 4px 8px; white-space: nowrap; }
 td small { display: block; opacity: .75; }
 td.met { background: var(--fine); }

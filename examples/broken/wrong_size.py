@@ -1,4 +1,4 @@
-"""torch lets this pass, and leaves half of rank 1's tensor as it was."""
+"""On two or three ranks torch lets this pass, and fills only half of rank 1's tensor."""
 
 import torch
 import torch.distributed as dist
