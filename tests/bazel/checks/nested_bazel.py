@@ -13,6 +13,11 @@ ROOT = Path(__file__).absolute().parents[3]
 WRAPPER = ROOT / "tools" / "bazel"
 # Only a guard against a hung run; no check depends on its value.
 PATIENCE = 600
+BUILD_FLAGS = [
+    "--symlink_prefix=/",
+    # A sandbox's own /tmp would hide a checkout or a cache that lies in the real one.
+    "--sandbox_add_mount_pair=/tmp",
+]
 
 
 @dataclasses.dataclass
@@ -43,7 +48,7 @@ class Bazel:
     def command(self, name, *args):
         # The server leaves by itself if the check is killed.
         startup = [f"--output_base={self.scratch / 'base'}", "--max_idle_secs=120"]
-        flags = [] if name == "clean" else [*self.flags, "--symlink_prefix=/"]
+        flags = [] if name == "clean" else [*self.flags, *BUILD_FLAGS]
         return [str(word) for word in (WRAPPER, *startup, name, *flags, *args)]
 
     def __call__(self, name, *args):
