@@ -7,11 +7,15 @@ import ctypes
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+# These remove what their clients left in /dev/shm, and exit, soon after the last client has gone.
+_CLEANERS = (b"multiprocessing.resource_tracker", b"torch_shm_manager")
+_CLEANER_PATIENCE = 3.0
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -49,16 +53,28 @@ def reap() -> Iterator[tuple[int, int]]:
 
 def end_descendants() -> None:
     """For a process that adopts orphans: each round's kills hand it the next generation."""
+    patience = time.monotonic() + _CLEANER_PATIENCE
     while _has_children():
+        children = _children()
+        cleaners = set(filter(_is_cleaner, children)) if time.monotonic() < patience else set()
         killed = []
-        for pid in _children():
+        for pid in set(children) - cleaners:
             with contextlib.suppress(PermissionError):
                 os.kill(pid, signal.SIGKILL)
                 killed.append(pid)
-        if not killed:
-            return
         for pid in killed:
             os.waitpid(pid, 0)
+        if not killed and not cleaners:
+            return
+        if not killed:
+            time.sleep(0.01)
+
+
+def _is_cleaner(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        command = Path(f"/proc/{pid}/cmdline").read_bytes()
+        return any(name in command for name in _CLEANERS)
+    return False
 
 
 def _has_children() -> bool:

@@ -136,6 +136,17 @@ def group_in_creation(frame: FrameType) -> tuple[str, tuple[int, ...], int, floa
     return names["group_name"], members, names["group_size"], names["timeout"].total_seconds()
 
 
+@_or_none
+def current_stream(tensor: torch.Tensor) -> int:
+    """The public way builds an object, which takes as long as a small NCCL call."""
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device())
+
+
+def is_functional_call(path: str) -> bool:
+    """Whether a collective that is issued from that file is waited for only when it is used."""
+    return path.endswith("torch/_ops.py")
+
+
 def may_wait_natively(frame: FrameType) -> bool:
     return frame.f_code.co_filename.endswith(_NATIVE_WAIT_FILES)
 

@@ -58,7 +58,8 @@ class Supervisor:
         self._verdict: Verdict | None = None
         self._spawns: dict[type, _Spawn] = {}
         self._store_file = ""
-        self._take_over_per_test_processes(harness.MultiProcessTestCase)
+        if hasattr(harness.MultiProcessTestCase, "_start_processes"):
+            self._take_over_per_test_processes(harness.MultiProcessTestCase)
         if hasattr(getattr(harness, "MultiProcContinuousTest", None), "_worker_run_main_wait"):
             self._take_over_lasting_processes(harness.MultiProcContinuousTest)
 
@@ -77,6 +78,8 @@ class Supervisor:
             if self._next_class is not self._item.cls:
                 self._pool.discard()
                 self._pool.release_gpus()
+                if "_processes_spawned" in vars(self._item.cls):  # Or a subclass inherits it.
+                    self._item.cls._processes_spawned = False
             self._pool.tidy()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -151,6 +154,8 @@ class Supervisor:
                 self._verdict = verdict = self._run_on_gang(case, spawn, rules, keywords)
         except (ZygoteLost, LeaseError) as error:
             pytest.exit(f"infrastructure failure: {error}", pytest.ExitCode.INTERNAL_ERROR)
+        if verdict.xfail_reason is not None:
+            pytest.xfail(verdict.xfail_reason)
         if verdict.outcome == "failed":
             raise AssertionError(verdict.causes[0].headline())
         if skipped := verdict.records[0].skipped:

@@ -73,6 +73,8 @@ class TorchCaseWorker:
             if self._has_told:
                 return None
             if (reason := _torch_private.skip_reason(leaving.code)) is None:
+                if not self.is_spent:
+                    raise
                 return leaving.code if isinstance(leaving.code, int | None) else 1
             self._skip(leaving, reason)
         return None

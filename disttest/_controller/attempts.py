@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from disttest import _context
+from disttest._controller.agenda import Agenda, can_share_gang
 from disttest._controller.plans import PLAN, Plan, Shape
 from disttest._controller.pool import LEAST_START_TIMEOUT, Pool
 from disttest._diagnosis import causes
@@ -21,6 +22,8 @@ from disttest._zygote.scratch import remove_tree
 
 # A gang that cannot start is given one more chance, with the next test.
 _START_ATTEMPTS = 2
+# Failures come in runs, and importing a whole large suite after each would be slow.
+_FILES_AFTER_A_FAILURE = 8
 
 
 @dataclasses.dataclass
@@ -40,7 +43,7 @@ class Attempts:
         self,
         pool: Pool,
         options: Options,
-        children: Mapping[str, frozenset[str]],
+        children: Mapping[commands.NodeKey, frozenset[str]],
         collection_variables: Mapping[str, str],
     ) -> None:
         self._pool = pool
@@ -49,15 +52,16 @@ class Attempts:
         self._collection_variables = collection_variables
         self._collected: set[Path] = set()
         self._tests_on_gang = 0
+        self._last_gang_broke = False
         self._failed_starts: collections.Counter[Shape] = collections.Counter()
         self._obstacles: dict[tuple[Shape, Path | None], Result] = {}
 
-    def run(self, item: pytest.Item, successor: pytest.Item | None) -> Result:
+    def run(self, item: pytest.Item, successor: pytest.Item | None, agenda: Agenda) -> Result:
         policies = _context.retry_policies(item)
         tries = [1] * len(policies)
         retries: list[str] = []
         while True:
-            result = self._run_phases(item, successor)
+            result = self._run_phases(item, successor, agenda)
             index = _policy_to_apply(result, policies, tries)
             if index is None:
                 result.retries[:0] = retries
@@ -67,13 +71,22 @@ class Attempts:
             retries.append(result.verdict.causes[0].headline())
             self._pool.tidy()
 
-    def _run_phases(self, item: pytest.Item, successor: pytest.Item | None) -> Result:
+    def _run_phases(
+        self, item: pytest.Item, successor: pytest.Item | None, agenda: Agenda
+    ) -> Result:
         plan = item.stash[PLAN]
         shared_folder = self._pool.new_folder("test")
         shapes = [plan.shape._replace(size=size) for size in plan.phases] or [plan.shape]
         for phase, shape in enumerate(shapes):
-            result = self._run_phase(item, successor, shape, phase, shared_folder)
-            if result.verdict.outcome != "passed" or result.closing:
+            if obstacle := self._make_ready(shape, item, agenda):
+                result = dataclasses.replace(obstacle, retries=[], notes=[])
+                obstacle.reported_under = obstacle.reported_under or item.nodeid
+                break
+            result = self._run_phase(item, successor, phase, shared_folder)
+            verdict = result.verdict
+            # A strict xfail may yet fail in a later phase.
+            is_early = verdict.causes and verdict.causes[0].summary.startswith("[XPASS(strict)]")
+            if (verdict.outcome != "passed" and not is_early) or result.closing:
                 if plan.phases:
                     result.notes.append(f"this was phase {phase}, on {shape.size} ranks")
                 break
@@ -82,82 +95,91 @@ class Attempts:
         return result
 
     def _run_phase(
-        self,
-        item: pytest.Item,
-        successor: pytest.Item | None,
-        shape: Shape,
-        phase: int,
-        shared_folder: Path,
+        self, item: pytest.Item, successor: pytest.Item | None, phase: int, shared_folder: Path
     ) -> Result:
         pool, plan = self._pool, item.stash[PLAN]
-        if obstacle := self._make_ready(shape, item.path):
-            result = dataclasses.replace(obstacle, retries=[], notes=[])
-            obstacle.reported_under = obstacle.reported_under or item.nodeid
-            return result
-        if successor and not self._can_share(plan, successor.stash[PLAN]):
+        self._tests_on_gang += 1
+        if successor and not self._can_go_on_to(plan, successor):
             successor = None
-        if successor and (obstacle := self._make_ready(shape, successor.path)):
-            if obstacle.verdict.stops_run:
-                return obstacle
-            return self._run_phase(item, None, shape, phase, shared_folder)
         command = commands.RunTest(
-            plan.nodeid,
-            successor.stash[PLAN].nodeid if successor else None,
+            _key(item),
+            _key(successor) if successor else None,
             shared_folder,
             phase,
             plan.check_collectives,
+            plan.xfail,
         )
         rules = Rules(timeout=plan.timeout, check_collectives=plan.check_collectives)
         verdict = pool.step(lambda _: command, rules)
         pool.forget_output(verdict)
-        self._tests_on_gang += 1
         result = Result(verdict)
-        in_place = (
-            text for record in verdict.records if record.result for text in record.result.retries
-        )
-        result.retries.extend(dict.fromkeys(in_place))
+        finished = filter(None, (record.result for record in verdict.records))
+        result.retries.extend({text: None for each in finished for text in each.retries})
+        self._last_gang_broke = not verdict.gang_is_sound
         if not (successor and verdict.gang_is_sound):
             result.closing = pool.close(verdict.gang_is_sound, has_fixtures=successor is not None)
         return result
 
-    def _can_share(self, plan: Plan, following: Plan) -> bool:
-        is_due = self._tests_on_gang + 1 == self._options.recycle_after
-        is_private = plan.has_gang_to_itself or following.has_gang_to_itself
-        return plan.shape == following.shape and not is_private and not is_due
+    def _can_go_on_to(self, plan: Plan, successor: pytest.Item) -> bool:
+        return (
+            can_share_gang(plan, successor.stash[PLAN])
+            and successor.path in self._collected
+            and self._tests_on_gang != self._options.recycle_after
+        )
 
-    def _make_ready(self, shape: Shape, path: Path) -> Result | None:
-        """Returns what keeps the tests in that file from running, if anything does."""
-        pool = self._pool
-        if known := self._obstacles.get((shape, None)) or self._obstacles.get((shape, path)):
-            return known
-        if pool.identity != shape:
-            self._collected, self._tests_on_gang = set(), 0
-            verdict = pool.start(shape)
-            if verdict.outcome == "failed":
-                self._failed_starts[shape] += 1
-                result = Result(verdict, reached_test=False)
-                if self._failed_starts[shape] >= _START_ATTEMPTS:
-                    self._obstacles[shape, None] = result
-                return result
-            pool.identity = shape
+    def _make_ready(self, shape: Shape, item: pytest.Item, agenda: Agenda) -> Result | None:
+        """Returns what keeps the test from running, if anything does."""
+        pool, obstacles = self._pool, self._obstacles
+        while not (known := obstacles.get((shape, None)) or obstacles.get((shape, item.path))):
+            if pool.identity == shape and item.path in self._collected:
+                return None
+            if failed := self._start(shape):
+                return failed
+            # As in pytest, all files are imported before any fixture can affect an import.
+            most = _FILES_AFTER_A_FAILURE if self._last_gang_broke else None
+            for path in agenda.files_for_gang(item, most):
+                if (shape, path) in obstacles:
+                    continue
+                verdict = self._collect(shape, path)
+                if verdict.stops_run:
+                    return Result(verdict, reached_test=False)
+                if verdict.outcome == "passed":
+                    self._collected.add(path)
+                    continue
+                obstacles[shape, path] = Result(verdict, reached_test=False)
+                if verdict.outcome == "failed":
+                    pool.discard()
+                    break
+        if not self._tests_on_gang:
+            pool.discard()
+        return known
+
+    def _start(self, shape: Shape) -> Result | None:
+        self._collected, self._tests_on_gang = set(), 0
+        verdict = self._pool.start(shape)
+        if verdict.outcome == "passed":
+            self._pool.identity = shape
             del self._failed_starts[shape]
-        if path not in self._collected:
-            verdict = self._collect(shape, path)
-            if verdict.outcome != "passed":
-                pool.close(is_sound=False, has_fixtures=verdict.outcome == "skipped")
-                self._obstacles[shape, path] = Result(verdict, reached_test=False)
-                return self._obstacles[shape, path]
-            self._collected.add(path)
-        return None
+            return None
+        self._failed_starts[shape] += 1
+        result = Result(verdict, reached_test=False)
+        if self._failed_starts[shape] >= _START_ATTEMPTS:
+            self._obstacles[shape, None] = result
+        return result
 
     def _collect(self, shape: Shape, path: Path) -> Verdict:
         command = commands.Collect(path, self._collection_variables if shape.single_process else {})
         timeout = max(self._options.case_timeout, LEAST_START_TIMEOUT)
         verdict = self._pool.step(lambda _: command, Rules(f"the import of {path.name}", timeout))
+        self._pool.forget_output(verdict)
         if verdict.outcome != "passed":
             return verdict
         difference = causes.collection_difference(verdict.records, self._children, path)
         return verdict if difference is None else failure(difference, verdict)
+
+
+def _key(item: pytest.Item) -> commands.NodeKey:
+    return commands.NodeKey(item.path, item.stash[PLAN].nodeid)
 
 
 def _policy_to_apply(

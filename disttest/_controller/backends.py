@@ -17,7 +17,7 @@ class Obstacle(NamedTuple):
 
 
 def torch_name(backend: str) -> str:
-    return "gloo" if backend == "gloo_cuda" else backend
+    return "gloo" if backend.lower() == "gloo_cuda" else backend
 
 
 class Backends:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import pytest
+from _pytest import skipping
 
 from disttest._controller.plans import PLAN, Plan
 
@@ -44,5 +46,15 @@ def _copy_for(item: pytest.Item, plan: Plan) -> pytest.Item:
     return clone
 
 
-def skip(item: pytest.Item, reason: str) -> None:
-    item.stash[PLAN] = dataclasses.replace(item.stash[PLAN], skip_reason=reason)
+def amend(item: pytest.Item, **changes: Any) -> None:
+    item.stash[PLAN] = dataclasses.replace(item.stash[PLAN], **changes)
+
+
+def honour_late_marks(item: pytest.Item, marks: Sequence[pytest.Mark]) -> None:
+    """A conftest may have picked the item by its combination, which the ranks' items lack."""
+    probe = copy.copy(item)
+    probe.own_markers, probe.parent = list(marks), None
+    if skip := skipping.evaluate_skip_marks(probe):
+        amend(item, skip_reason=skip.reason)
+    elif (xfail := skipping.evaluate_xfail_marks(probe)) and xfail.raises is None:
+        amend(item, xfail={"reason": xfail.reason, "strict": xfail.strict, "run": xfail.run})

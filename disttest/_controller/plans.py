@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import pytest
@@ -43,6 +43,8 @@ class Plan:
     check_collectives: bool = True
     skip_reason: str | None = None
     error: str | None = None
+    xfail: Mapping[str, Any] | None = None
+    """Of a mark that the ranks' own items may lack."""
 
     @property
     def needs_ranks(self) -> bool:

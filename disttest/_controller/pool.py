@@ -74,6 +74,7 @@ class Pool:
         self.zygote.import_modules(self._modules_seen)
         self._single_process = shape.single_process
         is_live = self._config.getoption("capture", "fd") in ("no", "tee-sys")
+        is_live |= self._config.getoption("setupshow", False)
         size = 1 if shape.single_process else shape.size
         self.gang = gang = Gang(self.zygote, self.new_folder("gang"), size, is_live)
         is_ours = whole_environment is None and not shape.single_process
@@ -142,9 +143,9 @@ class Pool:
             rules = Rules("teardown", timeout, check_collectives=is_sound)
             verdict = self.step(lambda _: commands.TearDown(), rules)
             # Collectives cannot be expected to work in a gang that the test has broken.
-            first = verdict.causes[0] if verdict.causes else None
-            is_own = first and first.raised and not first.error and not first.raised.lost_peer
-            failure = verdict if first and (is_sound or is_own or verdict.stops_run) else None
+            is_own = any(cause.is_users_own for cause in verdict.causes)
+            failure = verdict if verdict.causes and (is_sound or is_own) else None
+            failure = verdict if verdict.stops_run else failure
         if self.gang and is_sound:
             rules = Rules("shutdown", min(timeout, LEAST_START_TIMEOUT), ends_by_exit=True)
             verdict = self.step(lambda _: commands.Quit(), rules)

@@ -20,7 +20,7 @@ from disttest._controller.attempts import Result
 from disttest._controller.explanation import Explanation
 from disttest._controller.plans import PLAN
 from disttest._controller.pool import ABSL_FLAGS
-from disttest._diagnosis import wording
+from disttest._diagnosis import causes, wording
 from disttest._diagnosis.verdict import Verdict
 from disttest._gpu import devices
 from disttest._gpu.placement import shared_memory_note
@@ -135,16 +135,12 @@ class Reporter:
 
     def _subtests(self, item: pytest.Item, verdict: Verdict) -> Iterator[pytest.TestReport]:
         """Each subtest once, as failed if it failed on any rank. The test's report says why."""
-        by_rank = [
-            [data for data in record.result.reports if "_subtest.context" in data]
-            for record in verdict.records
-            if record.result
-        ]
-        for row in zip(*by_rank, strict=False) if len(by_rank) == len(verdict.records) else ():
-            failed = [rank for rank, data in enumerate(row) if data["outcome"] == "failed"]
-            report = self._adopt(item, row[failed[0] if failed else 0])
+        for row in causes.subtests(verdict.records):
+            failed = [data for data in row.values() if data["outcome"] == "failed"]
+            shown = (failed or list(row.values()))[0]
+            report = self._adopt(item, shown)
             # pytest takes the repr of the parameters a second time when it reads a report.
-            report.context.kwargs.update(row[0]["_subtest.context"]["kwargs"])
+            report.context.kwargs.update(shown["_subtest.context"]["kwargs"])
             if failed:
                 title = report.head_line or ""
                 own = (

@@ -13,6 +13,7 @@ from _pytest.junitxml import xml_key
 
 from disttest._bazel import BazelEnvironment
 from disttest._controller import expansion, foresight
+from disttest._controller.agenda import Agenda
 from disttest._controller.attempts import Attempts, Result
 from disttest._controller.interrupts import INTERRUPTS, Interrupts
 from disttest._controller.plans import PLAN, Shape
@@ -21,6 +22,7 @@ from disttest._controller.reporting import Reporter
 from disttest._controller.summary import RETRIES_PROPERTY, SHARED_GPU_PROPERTY
 from disttest._gpu.leases import LeaseError
 from disttest._options import Options
+from disttest._protocol.commands import NodeKey
 from disttest._zygote.client import ZygoteLost
 
 
@@ -32,7 +34,7 @@ class Runner:
         config: pytest.Config,
         options: Options,
         first_shape: Shape,
-        children: Mapping[str, frozenset[str]],
+        children: Mapping[NodeKey, frozenset[str]],
         collection_variables: Mapping[str, str],
     ) -> None:
         self._config = config
@@ -43,6 +45,7 @@ class Runner:
         self._pool = Pool(config, options, self._interrupts)
         self._attempts = Attempts(self._pool, options, children, collection_variables)
         self._reporter = Reporter(config, options)
+        self._agenda = Agenda((), is_certain=False)
         self._adopts_torch_cases = False
         config.pluginmanager.register(self, "disttest-runner")
 
@@ -58,6 +61,7 @@ class Runner:
 
     def prepare(self, items: Sequence[pytest.Item]) -> None:
         """Refuses a backend that the options name and this machine lacks; skips a marker's."""
+        self._agenda = Agenda(items, is_certain=not hasattr(self._config, "workerinput"))
         items_by_shape = collections.defaultdict(list)
         for item in items:
             if PLAN in item.stash and item.stash[PLAN].needs_ranks:
@@ -73,21 +77,19 @@ class Runner:
                 raise pytest.UsageError(f"{alike[0].nodeid}: {obstacle.message}")
             if reason := obstacle.message if obstacle else backends.refusal_to_share(shape):
                 for item in alike:
-                    expansion.skip(item, reason)
+                    expansion.amend(item, skip_reason=reason)
         will_run = [i for i in items if PLAN not in i.stash or i.stash[PLAN].needs_ranks]
         if not self._adopts_torch_cases:
             will_run = [item for item in will_run if PLAN in item.stash]
         if will_run:
             self._pool.zygote.import_modules(foresight.lazy_imports(will_run))
 
-    def run(
-        self, item: pytest.Item, successor: pytest.Item | None, nextitem: pytest.Item | None
-    ) -> None:
+    def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         hooks = item.ihook
         hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         with self._interrupts.deferred():
             if item.stash[PLAN].needs_ranks:
-                reports = self._run_on_ranks(item, successor)
+                reports = self._run_on_ranks(item, self._agenda.next_on_ranks(nextitem))
             else:
                 reports = self._reporter.without_ranks(item)
             _tear_down_local_fixtures(item, nextitem, reports[-1])
@@ -113,7 +115,7 @@ class Runner:
     ) -> list[pytest.TestReport]:
         start = time.time()
         try:
-            result = self._attempts.run(item, successor)
+            result = self._attempts.run(item, successor, self._agenda)
         except (ZygoteLost, LeaseError) as error:
             self._stop_for_infrastructure("launcher", str(error))
         properties = self._annotate(item, result)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Generator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 import pytest
 
@@ -12,6 +13,7 @@ from disttest._compat import recognition
 from disttest._controller import expansion
 from disttest._controller.plans import PLAN, Planner
 from disttest._options import Options
+from disttest._protocol.commands import NodeKey
 
 if TYPE_CHECKING:
     from disttest._controller.runner import Runner
@@ -30,12 +32,11 @@ class Scheduler:
         self._options = options
         self._takes_all = config.pluginmanager.has_plugin(_context.LAUNCHER_PLUGIN)
         self._planner = Planner(config, options, self._takes_all)
-        self._children: dict[str, frozenset[str]] = {}
+        self._children: dict[NodeKey, frozenset[str]] = {}
         self._variables: dict[str, str] = {}
         if (self._takes_all or options.any_given) and not options.single_process:
             self._variables = _environment.rank_variables(0, self._planner.first_shape.size, 0)
         self._runner: Runner | None = None
-        self._positions: dict[pytest.Item, int] = {}
 
     def pytest_report_header(self) -> str | None:
         is_used = self._takes_all or self._options.any_given
@@ -54,11 +55,12 @@ class Scheduler:
         report = yield
         if report.failed and _NO_GROUP in report.longreprtext and self._variables:
             report.longrepr = f"{_NO_GROUP_ADVICE}\n\n{report.longreprtext}"
-        self._children[collector.nodeid] = frozenset(node.nodeid for node in report.result)
+        key = NodeKey(collector.path, collector.nodeid)
+        self._children[key] = frozenset(node.nodeid for node in report.result)
         report.result = [
             each
             for node in report.result
-            for each in (self._expand(node) if isinstance(node, pytest.Item) else [node])
+            for each in (self._expand(node) if self._expands_early(node) else [node])
         ]
         return report
 
@@ -88,7 +90,7 @@ class Scheduler:
     ) -> bool | None:
         if PLAN not in item.stash:
             return None
-        self._get_runner().run(item, self._next_on_ranks(nextitem), nextitem)
+        self._get_runner().run(item, nextitem)
         return True
 
     @pytest.hookimpl(tryfirst=True)
@@ -99,6 +101,15 @@ class Scheduler:
                 "turn that plugin off with -p no:NAME",
                 pytrace=False,
             )
+
+    def _expands_early(self, node: object) -> TypeGuard[pytest.Item]:
+        """One that is asked for as `test[1]` keeps that name until pytest has found it."""
+        return isinstance(node, pytest.Item) and node.name not in self._requested_names
+
+    @functools.cached_property
+    def _requested_names(self) -> set[str]:
+        parts = (argument.partition("[") for argument in self._config.args if "::" in argument)
+        return {f"{start.rpartition('::')[2]}[{rest}" for start, _, rest in parts if rest}
 
     def _expand(self, item: pytest.Item) -> list[pytest.Item]:
         case = getattr(item, "cls", None)
@@ -118,21 +129,12 @@ class Scheduler:
             return []
         late = item.own_markers[len(original.own_markers) :]
         if not any(mark.name in ("distributed", "single_process") for mark in late):
+            if late:
+                expansion.honour_late_marks(item, late)
             return [item]
         replanned.add(original)
         original.own_markers.extend(late)
         return self._expand(original)
-
-    def _next_on_ranks(self, item: pytest.Item | None) -> pytest.Item | None:
-        """Looks past tests that are skipped without ranks, unless xdist decides what comes next."""
-        while item is not None and PLAN in item.stash and not item.stash[PLAN].needs_ranks:
-            if hasattr(self._config, "workerinput"):
-                return None
-            items = item.session.items
-            self._positions = self._positions or {each: at for at, each in enumerate(items)}
-            following = self._positions.get(item, len(items)) + 1
-            item = items[following] if following < len(items) else None
-        return item if item is not None and PLAN in item.stash else None
 
     def _get_runner(self) -> Runner:
         if self._runner is None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import signal
-import time
 from collections.abc import Callable, Sequence
+from time import monotonic  # By name, or an ordinary test's mock would get the call.
 
 import pytest
 
@@ -34,6 +34,8 @@ _LOOK_INTERVAL = 0.5
 _GRACE = 0.5
 # The same while the only failure so far is a lost connection, or a traceback is on its way.
 _LONG_GRACE = 5.0
+# And while all failures so far are expected, since an xfail must not hide another rank's error.
+_XFAIL_GRACE = 30.0
 _ANSWER_LIMIT = 1.0
 _TEARDOWN_LIMIT = 5.0
 
@@ -51,9 +53,11 @@ class Step:
         ]
         self._decided = False
         """From then on, whatever happens to a rank is a consequence."""
+        self._victims: set[int] = set()
+        self._failed_at: dict[int, float] = {}
         self._unanswered: set[int] = set()
         self._earlier_sights: list[events.Sight | None] | None = None
-        self._next_look = time.monotonic() + _LOOK_INTERVAL
+        self._next_look = monotonic() + _LOOK_INTERVAL
 
     def run(self, command_for: Callable[[int], object]) -> Verdict:
         gang = self._gang
@@ -80,27 +84,28 @@ class Step:
         verdict = judge(self._records, matching, rules, halt)
         if verdict.outcome == "failed" and not is_failure:
             self._let_survivors_tear_down()
+            return judge(self._records, matching, rules, halt)  # Teardown may undo an xfail.
         return verdict
 
     def _watch(self) -> Halt | None:
-        deadline = time.monotonic() + self._rules.timeout
+        deadline = monotonic() + self._rules.timeout
         while self._interrupts.reason is None:
             if self._terminal.in_use:
-                paused = time.monotonic()
+                paused = monotonic()
                 self._pump(_TICK)
-                deadline += time.monotonic() - paused
+                deadline += monotonic() - paused
             elif self._is_in_trouble():
-                self._await_other_failures()
+                self._await_other_failures(deadline)
                 if not self._terminal.in_use and self._interrupts.reason is None:
                     return None
             elif all(map(self._is_done, self._records)):
                 return None
-            elif time.monotonic() >= deadline:
+            elif monotonic() >= deadline:
                 return TimedOut(self._rules.timeout)
             elif self._looks_deadlocked():
                 return Deadlocked()
             else:
-                self._pump(min(_TICK, deadline - time.monotonic()))
+                self._pump(min(_TICK, deadline - monotonic()))
         return Interrupted(self._interrupts.reason)
 
     def _is_done(self, record: RankRecord) -> bool:
@@ -115,7 +120,7 @@ class Step:
         return not self._rules.allows_exit(record.death.code)
 
     def _looks_deadlocked(self) -> bool:
-        now = time.monotonic()
+        now = monotonic()
         if self._earlier_sights is not None and not self._unanswered:
             earlier, self._earlier_sights = self._earlier_sights, None
             self._next_look = now + _LOOK_INTERVAL
@@ -131,9 +136,9 @@ class Step:
             self._look([r for r in self._records if not (r.gone or r.frozen_on_purpose)])
         return False
 
-    def _await_other_failures(self) -> None:
+    def _await_other_failures(self, deadline: float) -> None:
         """So that equal failures are folded, and a lost connection is traced to its cause."""
-        start = time.monotonic()
+        start = monotonic()
         for record in self._records:
             record.sight = None
         while self._interrupts.reason is None and not self._terminal.in_use:
@@ -145,25 +150,32 @@ class Step:
                 if not (self._is_done(record) or record.has_failed)
                 and (record.failing or not self._is_stuck(waits.get(record.rank)))
             ]
-            has_cause = any(
-                record.death or any(not raised.lost_peer for raised in record.raised)
-                for record in self._records
-            )
-            is_brief = has_cause and not any(record.failing for record in unsettled)
-            if not unsettled or time.monotonic() - start > (_GRACE if is_brief else _LONG_GRACE):
+            if not unsettled or monotonic() - start > self._grace(unsettled, deadline - start):
                 return
             self._look(unsettled)
             self._pump_until(lambda: not self._unanswered, _TICK)
             if any(not (record.sight and record.sight.waits_for) for record in unsettled):
                 self._pump(0.01)
 
+    def _grace(self, unsettled: Sequence[RankRecord], until_deadline: float) -> float:
+        expected = [r.expects_failure is not None for r in self._records if self._died_badly(r)]
+        for record in self._records:
+            expected += [e.xfail_reason is not None for e in record.raised if not e.lost_peer]
+        if expected and all(expected):
+            return max(_LONG_GRACE, min(_XFAIL_GRACE, until_deadline))
+        is_brief = expected and not any(record.failing for record in unsettled)
+        return _GRACE if is_brief else _LONG_GRACE
+
     def _is_stuck(self, wait: deadlock.Wait | None) -> bool:
         if wait is None or not wait.hopeless:
             return False
-        on_stream = wait.call.group is not None and wait.call.group.stream_ordered
         # The neighbours of a dead rank are about to raise. Once one has, that tells enough.
         is_told = any(raised.lost_peer for record in self._records for raised in record.raised)
-        return on_stream or is_told or not any(self._records[rank].gone for rank in wait.absent)
+        return (
+            wait.call.on_stream
+            or is_told
+            or not any(self._records[rank].gone for rank in wait.absent)
+        )
 
     def _take_last_look(self, halt: TimedOut | Interrupted) -> None:
         if isinstance(halt, Interrupted):
@@ -186,6 +198,7 @@ class Step:
         if not victims:
             return
         ranks = [record.rank for record in victims]
+        self._victims.update(ranks)
         # Stop all first, or the death of one would move the others on.
         self._gang.signal(ranks, signal.SIGSTOP)
         if with_stacks:
@@ -225,8 +238,8 @@ class Step:
                 self._gang.members[record.rank].probe.send(commands.Look())
 
     def _pump_until(self, condition: Callable[[], bool], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not condition() and (left := deadline - time.monotonic()) > 0:
+        deadline = monotonic() + seconds
+        while not condition() and (left := deadline - monotonic()) > 0:
             self._pump(left)
 
     def _pump(self, seconds: float) -> None:
@@ -242,7 +255,9 @@ class Step:
                 self._terminal.release(channel)
                 is_due = self._rules.exits_after_result and record.finished and code == 0
                 if not self._decided and not is_due:
-                    record.death = Death(code, time.monotonic())
+                    record.death = Death(code, monotonic())
+                elif self._decided and record.rank not in self._victims:
+                    record.exit_code_later = code
             case events.WantsTerminal():
                 self._terminal.request(channel)
             case events.ReleasedTerminal():
@@ -257,9 +272,11 @@ class Step:
                 record.finished = event
             case events.Failing():
                 record.failing = True
+                self._failed_at[record.rank] = monotonic()
             case events.Raised():
                 record.failing = False
-                record.raised.append(event)
+                moment = self._failed_at.pop(record.rank, monotonic())
+                record.raised.append(dataclasses.replace(event, time=moment))
             case events.Skipped():
                 record.skipped = record.skipped or event
             case events.ExpectsFailure():
@@ -270,4 +287,4 @@ class Step:
                 record.fired.append(fault)
             case events.Sight() if record.rank in self._unanswered:
                 self._unanswered.remove(record.rank)
-                record.sight = event
+                record.sight = dataclasses.replace(event, time=monotonic())

@@ -26,6 +26,8 @@ class Wait:
     """It cannot end unless another rank issues something."""
     may_be_working: bool = False
     """It may be able to end all the same, in which case the gang is not idle."""
+    host_is_free: bool = False
+    """Only the rank's CUDA stream is known to wait."""
 
 
 def waits(
@@ -49,7 +51,8 @@ def is_deadlock(
     """`earlier` holds the answers to the look before the one in the records."""
     found = waits(records, matching, rules.check_collectives)
     longest_expected = SHORT_TIMEOUT if rules.check_collectives else rules.timeout
-    dead = {record.rank for record in records if record.gone}
+    unblocked_hosts = {record.rank for record in records if record.gone}
+    unblocked_hosts |= {rank for rank, wait in found.items() if wait.host_is_free}
     load = 0.0
     for record, before in zip(records, earlier, strict=True):
         if record.gone or record.frozen_on_purpose:
@@ -63,8 +66,9 @@ def is_deadlock(
             continue
         if wait is None or not wait.hopeless or _limit(wait.call, sight) < longest_expected:
             return False
-        if not wait.call.group.stream_ordered and dead.intersection(wait.absent):  # type: ignore[union-attr]
-            return False  # The closed connection is about to end that wait.
+        # Unlike a wait on a stream, one on the host ends when a peer's host comes, or dies.
+        if not wait.call.on_stream and unblocked_hosts.intersection(wait.absent):
+            return False
     return bool(found) and (load < _IDLE_LOAD or not any(w.may_be_working for w in found.values()))
 
 
@@ -134,16 +138,19 @@ def _stream_waits(
     matching: Matching, sights: dict[int, events.Sight], check_collectives: bool
 ) -> dict[int, Wait]:
     """NCCL's calls return at once, so play the streams forward to see where each one sticks."""
+    draining = {rank for rank, sight in sights.items() if sight.drains_gpu}
     queues: dict[int, list[tuple[float, Issue, Meeting]]] = {}
     for rank, issues in enumerate(matching.issues):
-        drains = rank in sights and sights[rank].drains_gpu
+        drains = rank in draining
+        # Work on one stream does not hold up another.
+        has_one_stream = len({issue.call.stream for issue in issues} - {None}) <= 1
         queue = []
         for issue in issues:
-            group, call = issue.call.group, issue.call
-            found = group and group.stream_ordered and matching.find(rank, issue.position)
+            call = issue.call
+            found = call.on_stream and matching.find(rank, issue.position)
             # What a rank only gives may fit in a buffer, and so not hold up its stream.
             only_gives = call.family == SEND or call.root is not None
-            if found and issue.waited_at is not None and not only_gives:
+            if found and issue.waited_at is not None and has_one_stream and not only_gives:
                 queue.append((float(issue.waited_at), *found))
             elif found and drains:
                 queue.append((math.inf, *found))
@@ -164,7 +171,12 @@ def _stream_waits(
         for queue in ready:
             queue.pop()
     return {
-        rank: Wait(queue[-1][1].call, missing(queue[-1][2]), hopeless=True)
+        rank: Wait(
+            queue[-1][1].call,
+            missing(queue[-1][2]),
+            hopeless=True,
+            host_is_free=rank not in draining,
+        )
         for rank, queue in queues.items()
         if queue
     }

@@ -67,7 +67,7 @@ class Matching:
             if not call.point_to_point:
                 lanes[call.group][issue.rank].append(issue)
                 continue
-            tag = 0 if call.group.stream_ordered else call.tag  # NCCL ignores tags.
+            tag = 0 if call.on_stream else call.tag  # NCCL ignores tags.
             if call.family == SEND:
                 sends[call.group, call.peer or 0, tag].append(issue)
             else:

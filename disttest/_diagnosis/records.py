@@ -33,6 +33,7 @@ class RankRecord:
     raised_later: list[events.Raised] = dataclasses.field(default_factory=list)
     """After the controller began to stop the gang."""
     finished_later: list[events.Finished] = dataclasses.field(default_factory=list)
+    exit_code_later: int | None = None
     skipped: events.Skipped | None = None
     death: Death | None = None
     """Not set for a rank that the controller ended."""

@@ -12,6 +12,7 @@ from disttest._diagnosis.records import RankRecord
 from disttest._protocol.calls import Call, Site
 
 _MOST_PEERS = 4
+_BYSTANDER = "finished, not waited for"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +36,13 @@ class Row:
 
 
 def of_ranks(records: Sequence[RankRecord], waits: Mapping[int, Wait]) -> list[Row]:
+    awaited = {rank for wait in waits.values() for rank in wait.absent}
     states = {}
     for record in records:
         wait = waits.get(record.rank)
-        states[record.rank] = ("waiting", wait.call, None) if wait else _activity(record)
+        state = ("waiting", wait.call, None) if wait else _activity(record)
+        is_bystander = state[0] == "finished" and awaited and record.rank not in awaited
+        states[record.rank] = (_BYSTANDER, None, None) if is_bystander else state
     return _fold(states)
 
 
@@ -99,7 +103,14 @@ def _fold(states: Mapping[int, tuple[str, Call | None, Site | None]]) -> list[Ro
         operation = wording.operation(call, _peers(ranks, peers, call)) if call else ""
         rows.append(Row(tuple(ranks), state, call, operation, call.site if call else site))
     return sorted(
-        rows, key=lambda row: (not row.is_handling, len(row.ranks), bool(row.call), -row.ranks[0])
+        rows,
+        key=lambda row: (
+            row.state == _BYSTANDER,
+            not row.is_handling,
+            len(row.ranks),
+            bool(row.call),
+            -row.ranks[0],
+        ),
     )
 
 

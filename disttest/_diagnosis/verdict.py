@@ -70,14 +70,21 @@ def judge(
         )
     if found[0].is_consequence:
         found = _blame_for_lost_connection(found, records)
+    found[0] = causes.timed_out_on_absence(found[0], matching, rows)
+    later = [*causes.exceptions(records, later=True), *causes.late_deaths(records)]
+    xfail_reason = None if isinstance(halt, Interrupted) else _xfail_reason(found, records)
+    unexpected = [cause for cause in later if cause.is_users_own and not _is_expected(cause)]
+    if xfail_reason is not None and unexpected:
+        found[:0] = [dataclasses.replace(cause, is_consequence=False) for cause in unexpected]
+        later, xfail_reason = [cause for cause in later if cause not in unexpected], None
     return Verdict(
         "failed",
         records,
         matching,
         rules,
-        [*found, *causes.exceptions(records, later=True)],
+        [*found, *later],
         rows,
-        None if isinstance(halt, Interrupted) else _xfail_reason(found, records),
+        xfail_reason,
         stops_run=_reason_to_stop(found, halt),
     )
 
@@ -107,7 +114,8 @@ def _first_mismatch(
         raised_by_torch = any(raised.error or raised.lost_peer for raised in record.raised)
         if record.saw_error and not raised_by_torch:
             return None
-    if not found and halt is None and _native_call_failed(matching):
+    is_native = any(part.call.waited_unseen for part in garbled.parts)
+    if not found and halt is None and is_native and _native_call_failed(matching):
         return None
     for part in garbled.parts:
         record = records[part.rank]
@@ -120,13 +128,14 @@ def _first_mismatch(
 def _native_call_failed(matching: Matching) -> bool:
     """torch waits for what its C++ issues. So if that is unmatched, the test caught an error."""
     return any(
-        meeting.absent and not meeting.parts[0].call.from_python for meeting in matching.meetings
+        meeting.absent and meeting.parts[0].call.waited_unseen for meeting in matching.meetings
     )
 
 
 def _omissions(records: Sequence[RankRecord], matching: Matching, rules: Rules) -> Iterator[Cause]:
     """What is wrong with a step in which no rank complained."""
     yield from causes.missed_faults(records)
+    yield from causes.lone_subtest_skips(records)
     hit = [record for record in records if record.killed_on_purpose or record.frozen_on_purpose]
     if len(hit) == len(records):
         everyone = tuple(record.rank for record in records)
@@ -143,7 +152,10 @@ def _omissions(records: Sequence[RankRecord], matching: Matching, rules: Rules) 
     if stale := [one for issues in matching.issues for one in issues if one.call.group_destroyed]:
         yield causes.destroyed_group(stale)
     lonely = next((meeting for meeting in matching.meetings if meeting.absent), None)
-    if lonely and not _has_other_threads(records) and not _native_call_failed(matching):
+    if lonely is None or _has_other_threads(records) or _native_call_failed(matching):
+        return
+    # A rank whose group could not be told may have made the matching call.
+    if all(one.call.group for rank in lonely.absent for one in matching.issues[rank]):
         yield causes.unmatched(lonely)
 
 

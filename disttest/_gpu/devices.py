@@ -11,7 +11,7 @@ _UUID_LENGTH = 96
 
 
 def uses_gpus(backend: str) -> bool:
-    return backend in ("nccl", "gloo_cuda") or "cuda:" in backend
+    return backend.lower() in ("nccl", "gloo_cuda") or "cuda:" in backend.lower()
 
 
 def visible(variables: Mapping[str, str] = os.environ) -> list[str]:

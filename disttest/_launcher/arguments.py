@@ -35,7 +35,7 @@ def help_text() -> str:
 def translate(argv: Sequence[str], bazel: BazelEnvironment) -> Arguments:
     options = {f"--{option.name}": option for option in _options.OPTIONS}
     # The user's own arguments come later, and so win.
-    for_pytest = ["-p", _context.LAUNCHER_PLUGIN, "-rfEs", *_bazel_defaults(bazel)]
+    for_pytest = ["-p", _context.LAUNCHER_PLUGIN, *_bazel_defaults(bazel)]
     preload: list[str] = []
     tokens = iter(argv)
     for token in tokens:

@@ -22,6 +22,12 @@ def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
         pluginmanager.register(_plugin, "disttest")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    if getattr(config.option, "reportchars", None) == "fE":  # pytest's default hides skips.
+        config.option.reportchars = "fEs"
+
+
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
@@ -29,8 +35,9 @@ def pytest_load_initial_conftests(
     """Sets aside each `--name=value` that pytest and the conftests do not know, for absl."""
     result = yield
     if any(arg.startswith("--") and not arg.startswith("--disttest-") for arg in args):
-        _, unknown = parser.parse_known_and_unknown_args(args)
-        flags = tuple(arg for arg in unknown if arg.startswith("--"))
+        known, unknown = parser.parse_known_and_unknown_args(args)
+        # argparse takes an unknown option with a space in its value for a path.
+        flags = tuple(arg for arg in (*unknown, *known.file_or_dir) if arg.startswith("--"))
         args[:] = [arg for arg in args if arg not in flags]
         early_config.stash[ABSL_FLAGS] = flags
     return result

@@ -28,11 +28,6 @@ class Group(NamedTuple):
     backend: str
     is_default: bool = False
 
-    @property
-    def stream_ordered(self) -> bool:
-        """Whether calls return at once, and it is the CUDA stream that waits."""
-        return self.backend == "nccl"
-
 
 @dataclasses.dataclass(frozen=True)
 class Call:
@@ -55,11 +50,18 @@ class Call:
     tag: int = 0
     timeout: float | None = None
     blocking: bool = True
-    from_python: bool = True
-    """False for DDP and functional collectives, whose waits and errors pass unseen."""
+    stream: int | None = None
+    """The CUDA stream that was current."""
+    waited_unseen: bool = False
+    """torch's C++ issued it and waits for it, as in DDP, so an error of it passes unseen."""
     group_destroyed: bool = False
     handling: str | None = None
     """The exception in flight, if the call is in an `except` or `finally` block."""
+
+    @property
+    def on_stream(self) -> bool:
+        """Whether the call returns at once, and it is the CUDA stream that waits."""
+        return self.group is not None and self.group.backend == "nccl"
 
     @property
     def point_to_point(self) -> bool:

@@ -6,7 +6,7 @@ import dataclasses
 import signal
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 STACK_SIGNAL = signal.SIGRTMIN + 7
 """Makes a rank write the stacks of its threads to its stack file, and die."""
@@ -90,13 +90,22 @@ class Collect:
     """Set for the import alone."""
 
 
+class NodeKey(NamedTuple):
+    """Files outside pytest's rootdir can have the same node ids."""
+
+    path: Path
+    nodeid: str
+
+
 @dataclasses.dataclass(frozen=True)
 class RunTest:
-    nodeid: str
-    successor: str | None
+    test: NodeKey
+    successor: NodeKey | None
     tmp_path: Path
     phase: int
     check_collectives: bool
+    xfail: Mapping[str, Any] | None
+    """The arguments of a mark that a conftest put on this combination alone."""
 
 
 @dataclasses.dataclass(frozen=True)

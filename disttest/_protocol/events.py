@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from disttest._protocol.calls import Call, Site
+from disttest._protocol.commands import NodeKey
 from disttest.errors import DistributedError
 
 SerializedReport = dict[str, Any]
@@ -56,7 +57,6 @@ class Raised:
     class_name: str
     message: str
     site: Site | None
-    time: float
     position: int
     """The length of the rank's journal at that time."""
     report: SerializedReport | None = None
@@ -68,6 +68,8 @@ class Raised:
     """The indices of the test's retry policies that accept the exception."""
     subtest: str | None = None
     ends_run: bool = False
+    time: float = 0.0
+    """Set by the controller, here and in a Sight, since a test may mock its rank's clock."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,7 +151,7 @@ class Finished:
     """Ends every step but Quit. Nothing passes without one from each rank."""
 
     reports: tuple[SerializedReport, ...] = ()
-    collected: Mapping[str, frozenset[str]] = dataclasses.field(default_factory=dict)
+    collected: Mapping[NodeKey, frozenset[str]] = dataclasses.field(default_factory=dict)
     """The ids of the children of each collector."""
     warnings: tuple[RecordedWarning, ...] = ()
     retries: tuple[str, ...] = ()

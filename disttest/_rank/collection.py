@@ -1,8 +1,9 @@
-"""Imports a test file only when its first test is due, so that a new gang starts quickly."""
+"""Imports only the test files that the controller names, so that a new gang starts quickly."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import sys
 import warnings
 from collections.abc import Generator, Sequence
@@ -11,36 +12,49 @@ from pathlib import Path
 import pytest
 
 from disttest import _absl_flags
+from disttest._protocol.commands import NodeKey
+
+
+class _NoItemsYet(Exception):
+    pass
 
 
 class LazyCollection:
     """A pytest plugin."""
 
     def __init__(self, absl_flags: Sequence[str], absl_folder: Path) -> None:
-        self.items: dict[str, pytest.Item] = {}
+        self.items: dict[NodeKey, pytest.Item] = {}
         self.problems: list[tuple[pytest.CollectReport, BaseException | None]] = []
-        """The collectors that failed or were skipped."""
+        """Why the file as a whole failed or was skipped."""
         self._absl_flags = absl_flags
         self._absl_folder = absl_folder
         self._files: dict[Path, list[pytest.File]] = collections.defaultdict(list)
-        self._children: dict[str, frozenset[str]] = {}
+        self._children: dict[NodeKey, frozenset[str]] = {}
         self._deferring = True
+        self._is_complete = False
 
-    def collect(self, session: pytest.Session, path: Path) -> dict[str, frozenset[str]]:
+    def collect(self, session: pytest.Session, path: Path) -> dict[NodeKey, frozenset[str]]:
         """Returns the ids of the children of each collector in the file."""
-        self._deferring = False
         self._children = {}
         if path in self._files:
             self.problems.clear()
         with warnings.catch_warnings(record=True):  # The controller has shown these.
             items = [item for file in self._files[path] for item in session.genitems(file)]
-            self.items.update((item.nodeid, item) for item in items)
-            session.config.hook.pytest_collection_modifyitems(
-                session=session, config=session.config, items=items
-            )
+        self.items.update((NodeKey(path, item.nodeid), item) for item in items)
         session.items.extend(items)
         self._parse_flags()
         return self._children
+
+    def complete(self, session: pytest.Session) -> None:
+        """Lets conftests see the items, once, before the first test."""
+        if not self._is_complete:
+            self._is_complete = True
+            hooks, config = session.config.hook, session.config
+            with warnings.catch_warnings(record=True):
+                hooks.pytest_collection_modifyitems(
+                    session=session, config=config, items=session.items
+                )
+                hooks.pytest_collection_finish(session=session)
 
     def import_module(self, path: Path) -> object:
         module = next(file for file in self._files[path] if isinstance(file, pytest.Module))
@@ -49,11 +63,24 @@ class LazyCollection:
         self._parse_flags()
         return imported
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection(self, session: pytest.Session) -> None:
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
         # The controller picks the tests, and its node ids have the combination in them.
         paths = (argument.partition("::")[0] for argument in session.config.args)
         session.config.args = list(dict.fromkeys(paths))
+        with contextlib.suppress(_NoItemsYet):
+            yield
+        self._deferring = False
+        return True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self) -> Generator[None]:
+        """A conftest's hook may not cope with an empty list, so it waits for `complete`."""
+        if self._deferring:
+            raise _NoItemsYet
+        return (yield)
+
+    pytest_collection_finish = pytest_collection_modifyitems
 
     @pytest.hookimpl(tryfirst=True, specname="pytest_make_collect_report")
     def pytest_defer_file(self, collector: pytest.Collector) -> pytest.CollectReport | None:
@@ -68,8 +95,10 @@ class LazyCollection:
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
-        self._children[collector.nodeid] = frozenset(node.nodeid for node in report.result)
-        if not report.passed:
+        key = NodeKey(collector.path, collector.nodeid)
+        self._children[key] = frozenset(node.nodeid for node in report.result)
+        # A class that fails or skips here alone shows as a difference in the children.
+        if not report.passed and not isinstance(collector, pytest.Class):
             excinfo = getattr(getattr(report, "call", None), "excinfo", None)
             self.problems.append((report, excinfo and excinfo.value))
         return report

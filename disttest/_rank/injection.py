@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import signal
-import time
 from collections.abc import Callable
+from os import getpid, kill  # By name, like sleep, or a test's mock would get the call.
+from time import sleep
 
 from disttest import _processes
 from disttest._protocol import events
@@ -50,9 +50,9 @@ class Injector:
     def _strike(self, fault: events.Fault) -> None:
         self._send(events.FaultFired(fault))
         if fault.kind == "delay":
-            time.sleep(fault.seconds)
+            sleep(fault.seconds)
             return
         self._before_death()
         _processes.flush_output()
         while True:  # A frozen rank stays so, even if a shell resumes the whole job.
-            os.kill(os.getpid(), signal.SIGKILL if fault.kind == "kill" else signal.SIGSTOP)
+            kill(getpid(), signal.SIGKILL if fault.kind == "kill" else signal.SIGSTOP)

@@ -17,6 +17,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from torch.distributed import get_process_group_ranks  # By name, or a test's mock would get it.
 
 from disttest import _frames, _torch_private
 from disttest._protocol import events
@@ -138,8 +139,10 @@ class Observer:
 
     def _recognise(self, reader: operators.Reader, args: tuple[Any, ...]) -> _Known | None:
         try:
-            if reader.first_tensor(args).is_meta:  # Tracing: nothing is sent.
+            tensor = reader.first_tensor(args)
+            if tensor.is_meta:  # Tracing: nothing is sent.
                 return None
+            stream = _torch_private.current_stream(tensor) if tensor.is_cuda else None
             group = reader.operator.unbox_group(args[reader.group_index])
             state = self._groups.get(group) or self._groups.setdefault(group, _GroupState())
             caller = place = sys._getframe(1).f_back
@@ -148,14 +151,17 @@ class Observer:
             handling = sys.exception()
             key = (
                 reader.key(args),
+                stream,
                 place and (place.f_code.co_filename, place.f_lineno),
                 caller and caller.f_code.co_filename,
                 None if handling is None else _describe_exception(handling),
             )
             known = state.known.get(key)
             if known is None:
-                call = reader.describe(args, self._identify(group, reader.first_tensor(args)))
-                call = dataclasses.replace(call, group_destroyed=state.destroyed, handling=key[-1])
+                call = reader.describe(args, self._identify(group, tensor))
+                call = dataclasses.replace(
+                    call, stream=stream, group_destroyed=state.destroyed, handling=key[-1]
+                )
                 known = state.known[key] = self._announce(call, caller)
         except Exception:
             self.saw_error = True  # The journal has a gap now, so it must not be judged.
@@ -170,31 +176,32 @@ class Observer:
             raise RankOutOfBounds(peer, size)
 
     def _identify(self, group: dist.ProcessGroup, tensor: Any) -> Group | None:
-        if not dist.is_initialized() or (dist.get_rank(), dist.get_world_size()) != self._place:
+        world = dist.group.WORLD
+        if world is None or (world.rank(), world.size()) != self._place:
             return None
         backend = _torch_private.group_backend(group, tensor.device.type)
         if backend is None or backend in _SIMULATED_BACKENDS:
             return None
-        members = tuple(dist.get_process_group_ranks(group))
-        return Group(group.group_name, members, backend, group is dist.group.WORLD)
+        members = tuple(get_process_group_ranks(group))
+        return Group(group.group_name, members, backend, group is world)
 
     def _announce(self, call: Call, caller: FrameType | None) -> _Known:
         path = caller.f_code.co_filename if caller else None
         by_c10d = path == _torch_private.C10D_FILE
         from_python = by_c10d or (path is not None and _frames.is_user(path))
-        call = dataclasses.replace(call, site=_frames.site_of(caller), from_python=from_python)
+        unseen = not from_python and not _torch_private.is_functional_call(path or "")
+        call = dataclasses.replace(call, site=_frames.site_of(caller), waited_unseen=unseen)
         with self._describing:
             if (number := self._numbers.get(call)) is None:
                 number = self._numbers[call] = len(self._numbers)
                 self._send(events.Described(number, call))
-        on_stream = call.group is not None and call.group.stream_ordered
         paths = (frame.f_code.co_filename for frame in _frames.outward(caller))
         outer = next((path for path in paths if not path.endswith(_C10D_WRAPPERS)), "")
         return _Known(
             number,
             call,
-            tracks_work=from_python and not (on_stream and call.blocking),
-            must_be_waited=by_c10d and _frames.is_user(outer) and not on_stream,
+            tracks_work=from_python and not (call.on_stream and call.blocking),
+            must_be_waited=by_c10d and _frames.is_user(outer) and not call.on_stream,
         )
 
     def _claim(self, handle: object) -> tuple[int, _Known] | None:
@@ -213,7 +220,7 @@ class Observer:
         def wait(handle: object, *args: Any, **kwargs: Any) -> Any:
             if self._active and (found := self._claim(handle)):
                 position, known = found
-                if known.call.group is not None and known.call.group.stream_ordered:
+                if known.call.on_stream:
                     self._journal.append(Entry.WAITED, position)
             try:
                 return original(handle, *args, **kwargs)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pickle
 import re
-import time
 import traceback
 import unittest
 import warnings
@@ -43,7 +42,6 @@ class Outcomes:
         self._item: pytest.Item | None = None
         self._excinfo: pytest.ExceptionInfo[BaseException] | None = None
         self._announced: list[BaseException] = []
-        self._failed_at = 0.0
         self.may_proceed = False
         """Whether the controller has given this gang up."""
         self.reports: list[events.SerializedReport] = []
@@ -96,7 +94,6 @@ class Outcomes:
                 type(error).__name__,
                 _text_of(error)[:_LONGEST_MESSAGE],
                 _frames.site_of_exception(error),
-                self._failed_at,
                 self._journal.length,
                 report=self._serialize(report),
                 error=_typed(error),
@@ -153,7 +150,6 @@ class Outcomes:
         return add
 
     def _before_rendering(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        self._failed_at = time.monotonic()
         self._link.send(events.Failing())
         if _is_lost_peer(excinfo.value):
             # Rendering torch's long source files would hold up the report of the real cause.
@@ -210,6 +206,8 @@ def _is_unexpected_success(excinfo: pytest.ExceptionInfo[BaseException]) -> bool
 
 
 def _is_lost_peer(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):  # Of several fixtures' teardown.
+        return all(map(_is_lost_peer, error.exceptions))
     return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(_text_of(error)))
 
 

@@ -22,7 +22,8 @@ _LINE_BUFFERED = 1
 
 class RankProcess:
     def __init__(self, order: commands.Fork) -> None:
-        self._pid = os.getpid()
+        self._is_child = False
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_is_child", True))
         self._exit = os._exit
         if order.inherits_variables:
             os.environ.update(order.variables)
@@ -42,17 +43,19 @@ class RankProcess:
 
     def end_if_child(self) -> None:
         """A child that a test forked, and that ran on past it, must not speak for the rank."""
-        if os.getpid() != self._pid:
+        if self._is_child:
             self._exit(1)
 
     def leave(self, code: int) -> NoReturn:
         """Skips the interpreter's shutdown, which takes seconds once torch is loaded."""
         atexit._run_exitfuncs()
+        if finalizers := sys.modules.get("multiprocessing.util"):
+            finalizers._run_finalizers(0)  # They remove its semaphores from /dev/shm.
         _processes.flush_output()
         self._exit(code)
 
     def _exit_with_stack(self, status: int) -> NoReturn:
-        if os.getpid() == self._pid:
+        if not self._is_child:
             faulthandler.dump_traceback(self._stack_file)
         self._exit(status)
 

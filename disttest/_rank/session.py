@@ -68,8 +68,7 @@ class RankSession:
     def leave(self, code: int) -> NoReturn:
         self._process.end_if_child()
         self._save_coverage()
-        ended_well = self._has_quit and code != pytest.ExitCode.INTERNAL_ERROR
-        self._process.leave(0 if ended_well else code or 1)
+        self._process.leave(code if self._has_quit else code or 1)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -92,6 +91,8 @@ class RankSession:
             dist.destroy_process_group()
         self._group = None
         self._has_quit = True
+        # Tests have been judged. Only a hook that runs from now on should set the exit code.
+        session.testsfailed, session.testscollected = 0, 1
         return True
 
     @pytest.hookimpl(tryfirst=True)
@@ -107,6 +108,7 @@ class RankSession:
             case commands.Collect():
                 return self._collect(command, session)
             case commands.RunTest():
+                self._collection.complete(session)
                 self._run_test(command)
             case commands.RunTorchCase():
                 return events.Finished(exit_code=self._torch_cases.run(command))
@@ -148,8 +150,10 @@ class RankSession:
         return events.Finished(collected=collected)
 
     def _run_test(self, command: commands.RunTest) -> None:
-        item = self._collection.items[command.nodeid]
-        successor = self._collection.items.get(command.successor or "")
+        item = self._collection.items[command.test]
+        successor = self._collection.items[command.successor] if command.successor else None
+        if command.xfail is not None:
+            item.add_marker(pytest.mark.xfail(**command.xfail))
         context = _context.current
         self._outcomes.begin(item)
         self._observer.checks_peers = command.check_collectives

@@ -112,7 +112,7 @@ _RULES = (
         lambda seen: kinds.BackendNotInitialized(),
     ),
     _Rule(_RUNTIME, r"invalid root rank: |rank < size\. ", _rank_out_of_bounds),
-    _Rule(_CHECKS, r"Rank -?\d+ is out of range", _rank_out_of_bounds),
+    _Rule(_CHECKS, r"Rank -?\d+ is out of range|rank should be within", _rank_out_of_bounds),
     _Rule(_CHECKS, "is not part of group", _invalid("rank", "a member of the group")),
     _Rule(_CHECKS, "Invalid destination rank", _invalid("dst", "another rank than the sender")),
     _Rule(_CHECKS, "Invalid source rank", _invalid("src", "another rank than the receiver")),

@@ -25,6 +25,7 @@ def run():
         "test_1_first",
         "test_2_same_processes",
         "test_4_after_a_failure",
+        "test_has_its_own_world_size",
         "test_threads",
     ],
 )

@@ -29,7 +29,8 @@ def table(case):
         ("test_different_collectives", "rank 1", "barrier"),
         ("test_different_groups", "rank 0", "all_reduce(SUM)"),
         ("test_receive_from_anyone", "rank 0", "recv(from any)"),
-        ("test_wrong_tag", "rank 2", "send(to 1, tag 1)"),
+        ("test_wrong_tag", "rank 1", "send(to 1, tag 1)"),
+        ("test_sender_finishes", "rank 2", "recv(from 2)"),
         ("test_waits_for_a_handle", "rank 1", "all_reduce(SUM)"),
         ("test_waits_for_a_future", "rank 1", "all_reduce(SUM)"),
         ("test_new_group_without_a_member", "rank 1", "new_group"),
@@ -76,7 +77,7 @@ def test_an_exception_stuck_behind_a_finally_block_is_shown(run):
 
 def test_no_false_alarm(run):
     names = re.findall(r"def (test_\w+)", (SCENARIOS / "slow_but_legal.py").read_text())
-    assert len(names) == 9
+    assert len(names) == 10
     assert {name: run[name].text for name in names if run[name].outcome != "passed"} == {}
 
 

@@ -44,6 +44,7 @@ def test_a_wrong_result_is_shown_as_a_consequence(run):
     [
         ("test_leaves_a_send", "rank 1: UnfinishedWork"),
         ("test_leaves_a_collective", "rank 1: UnfinishedWork"),
+        ("test_leaves_a_functional_collective", "rank 1: UnfinishedWork"),
         ("test_peer_outside_the_world", "rank 1: RankOutOfBounds"),
         ("test_destroyed_group", "ranks 0-2: ProcessGroupNotFound"),
     ],
@@ -56,7 +57,7 @@ def test_what_torch_lets_through_fails_the_test_that_did_it(run, test, start):
 
 def test_what_is_legal_passes(run):
     legal = {name: case for name, case in run.cases.items() if name.startswith("test_legal")}
-    assert len(legal) == 11
+    assert len(legal) == 12
     assert {name: case.text for name, case in legal.items() if case.outcome != "passed"} == {}
 
 

@@ -37,10 +37,11 @@ def first_line(tmp_path, *programs, draining=(), finished=()):
             else:
                 journal.append(Entry.WAITED, step)
         ledger.read(rank, journal)
+        on_host = [at for at, step in enumerate(program) if getattr(step, "on_stream", 1) is False]
+        state = {"drains_gpu": rank in draining, "waits_for": next(iter(on_host), None)}
         # A host that waits for its GPU spins.
         before, now = (
-            events.Sight(journal.length, drains_gpu=rank in draining, time=at, cpu_seconds=at)
-            for at in (1.0, 2.0)
+            events.Sight(journal.length, time=at, cpu_seconds=at, **state) for at in (1.0, 2.0)
         )
         earlier.append(before)
         result = events.Finished() if rank in finished else None
@@ -86,8 +87,21 @@ def test_an_unmatched_send_holds_up_the_end_of_the_test(tmp_path):
         ),
         [[transfer("send", peer), 0, transfer("recv", peer), 2] for peer in (1, 0)],
         ([reduce(timeout=5)], [reduce(OTHER)]),
+        (
+            [reduce(stream=1), reduce(OTHER, stream=2)],
+            [reduce(OTHER, stream=2), reduce(stream=1)],
+        ),
+        ([reduce()], [reduce(Group("2", (0, 1), "gloo"))]),
     ],
-    ids=["peer computes", "slow kernels", "async crossed", "buffered sends", "short timeout"],
+    ids=[
+        "peer computes",
+        "slow kernels",
+        "async crossed",
+        "buffered sends",
+        "short timeout",
+        "side streams",
+        "gloo waits for a free host",
+    ],
 )
 def test_no_false_alarm(tmp_path, programs):
     assert first_line(tmp_path, *programs) is None

@@ -86,6 +86,28 @@ def test_sigkill_leaves_nothing(hanging, tmp_path, depth):
     assert_nothing_is_left(family, tmp_path)
 
 
+def test_nothing_stays_in_shared_memory(tmp_path):
+    (tmp_path / "shared_test.py").write_text(
+        """
+import multiprocessing, os, torch, torch.multiprocessing
+
+KEPT = []
+
+def test_is_killed_while_it_holds_some(world):
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    KEPT.extend([multiprocessing.get_context("spawn").Lock(), torch.ones(1).untyped_storage()])
+    names = ["sem." + KEPT[0]._semlock.name[1:], KEPT[1]._share_filename_cpu_()[1].decode()[1:]]
+    assert all(os.path.exists(f"/dev/shm/{name}") for name in names)
+    with open("names", "w") as file:
+        print(*names, file=file)
+    os._exit(1)
+"""
+    )
+    run_disttest("--world-size=1", cwd=tmp_path)
+    names = (tmp_path / "names").read_text().split()
+    assert [Path("/dev/shm", name).exists() for name in names] == [False, False]
+
+
 def test_concurrent_runs_do_not_fight_over_ports(tmp_path):
     (tmp_path / "port_test.py").write_text(
         """

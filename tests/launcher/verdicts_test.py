@@ -35,6 +35,10 @@ def run():
         ("test_fails_before_a_collective_teardown", "rank 1: AssertionError", "1 != 1"),
         ("test_xfail_of_another_kind", "rank 1: ValueError", ""),
         ("test_xfail_of_another_kind_than_a_crash", "rank 1: ProcessFailure", "SIGABRT"),
+        ("test_xfail_before_another_rank_fails", "rank 2: AssertionError", "2 != 2"),
+        ("test_xfail_and_a_crash_in_teardown", "rank 1: ProcessFailure", "during teardown"),
+        ("test_subtest_skips_alone", "rank 1: PartialSkip", "skipped a subtest (not today)"),
+        ("test_group_times_out_on_a_slow_rank", "rank 1: OperationTimeout", "waiting for it"),
         ("test_subtest_fails", "rank 1: AssertionError in subtest (size=", "(1, 2)"),
         ("test_unittest_fails", "rank 1: AssertionError", ""),
         ("test_unittest_subtest_fails", "rank 2: AssertionError in subtest [odd]", ""),
@@ -63,6 +67,12 @@ def test_a_fixture_that_fails_on_one_rank_is_an_error(run, test, fixture):
     assert run[test].outcome == "error"
     assert run[test].first_line.startswith("rank 1: AssertionError")
     assert marked_line(SCENARIO, fixture) in run[test].first_line
+
+
+def test_a_crash_counts_even_in_a_gang_that_the_test_has_broken(run):
+    case = run["test_crash_in_the_teardown_of_a_broken_gang"]
+    assert case.outcome == "error"
+    assert case.first_line.startswith("rank 1: ProcessFailure")
 
 
 def test_lost_connections_come_after_the_crash_as_consequences(run):
@@ -99,7 +109,7 @@ def test_a_skip_on_all_ranks_is_a_skip_with_its_reason(run):
 def test_later_tests_are_unharmed(run):
     assert run["test_destroys_the_default_group"].outcome == "passed"
     assert run["test_after_all_that"].outcome == "passed"
-    assert list(run.outcomes.values()).count("passed") == 2
+    assert list(run.outcomes.values()).count("passed") == 3
     assert run.code == 1
 
 
@@ -109,6 +119,7 @@ def test_later_tests_are_unharmed(run):
         "test_xfail_on_one_rank",
         "test_xfail_after_the_last_collective",
         "test_xfail_by_crash",
+        "test_xfail_in_the_last_phase",
         "test_unittest_expected_failure",
     ],
 )

@@ -120,6 +120,14 @@ class Lasting(harness.MultiProcContinuousTest):
         dist.barrier()
 
 
+class LastingSubclass(Lasting):
+    world_size = 2
+    test_1_first = test_2_same_processes = test_3_raises = test_4_after_a_failure = None
+
+    def test_has_its_own_world_size(self):
+        self.assertEqual(dist.get_world_size(), 2)
+
+
 class Threads(harness.MultiThreadedTestCase):
     @property
     def world_size(self):

@@ -46,6 +46,11 @@ def test_receive_from_anyone(world):
         dist.recv(torch.ones(1))  # others
 
 
+def test_sender_finishes(world):
+    if world.rank == 0:
+        dist.recv(torch.ones(1), src=2)  # others
+
+
 def test_wrong_tag(world):
     if world.rank == 0:
         dist.send(torch.ones(1), dst=1, tag=1)  # others

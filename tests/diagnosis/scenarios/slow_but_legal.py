@@ -4,6 +4,7 @@ import concurrent.futures
 import datetime
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -65,6 +66,18 @@ def test_a_pool_thread_ends_the_wait(world):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         pool.submit(send_later)
         dist.recv(torch.ones(1), (world.rank - 1) % world.size)
+
+
+def test_mocks_what_the_harness_might_call(world):
+    with (
+        mock.patch("time.monotonic", side_effect=[1, 2]),
+        mock.patch("time.process_time"),
+        mock.patch("os.getpid", return_value=1),
+        mock.patch("torch.distributed.get_rank", return_value=0),
+    ):
+        dist.all_reduce(torch.ones(1))
+        time.sleep(PAUSE)
+        assert [time.monotonic(), time.monotonic()] == [1, 2]
 
 
 def test_large_transfers():

@@ -1,6 +1,7 @@
 """One fault a test. Runs at world size 3, and `# here` is the line to blame."""
 
 import ctypes
+import datetime
 import os
 import signal
 import sys
@@ -180,6 +181,57 @@ def test_xfail_of_another_kind(world):
 def test_xfail_of_another_kind_than_a_crash(world):
     if world.rank == 1:
         os.abort()  # here
+
+
+@pytest.mark.xfail(raises=KeyError)
+def test_xfail_before_another_rank_fails(world):
+    if world.rank == 0:
+        raise KeyError
+    time.sleep(1)
+    assert world.rank != 2  # here
+
+
+@pytest.mark.xfail(raises=KeyError)
+def test_xfail_and_a_crash_in_teardown(world, request):
+    if world.rank == 1:
+        request.addfinalizer(lambda: os.abort())  # here
+    raise KeyError
+
+
+@pytest.mark.xfail(strict=True)
+@pytest.mark.distributed(phases=[3, 1])
+def test_xfail_in_the_last_phase(world):
+    assert world.phase == 0
+
+
+class TestBrokenGang:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def crashes_at_the_end(cls):
+        yield
+        if os.environ["RANK"] == "1":
+            os.abort()
+
+    def test_crash_in_the_teardown_of_a_broken_gang(self, crashes_at_the_end):
+        dist.barrier()
+        dist.destroy_process_group()
+
+    def test_keeps_the_fixture_alive(self):
+        pass
+
+
+def test_subtest_skips_alone(world, subtests):
+    with subtests.test():
+        if world.rank == 1:
+            pytest.skip("not today")  # here
+
+
+def test_group_times_out_on_a_slow_rank(world):
+    group = dist.new_group()
+    dist.barrier()
+    if world.rank == 1:
+        time.sleep(3600)  # here
+    dist.barrier(group, async_op=True).wait(datetime.timedelta(seconds=1))
 
 
 @pytest.mark.xfail(reason="known", strict=True)
