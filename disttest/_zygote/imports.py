@@ -12,6 +12,15 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from disttest import _environment
 
+_NEEDED_BY_EVERY_RANK = (
+    "torch.distributed",
+    "numpy.random",
+    "pytest",
+    "pdb",  # pytest imports these two on first use.
+    "encodings.unicode_escape",
+    "disttest._rank.session",
+)
+
 
 class PreloadError(Exception):
     pass
@@ -35,7 +44,7 @@ def _without_collections() -> Iterator[None]:
 def import_harness() -> None:
     _environment.prepare_for_torch()
     with _without_collections():
-        for name in ("torch.distributed", "numpy.random", "pytest", "disttest._rank.session"):
+        for name in _NEEDED_BY_EVERY_RANK:
             importlib.import_module(name)
 
 
