@@ -19,7 +19,7 @@ import pytest
 from disttest import _environment, _torch_private
 from disttest._compat import recognition
 from disttest._controller.interrupts import Interrupts
-from disttest._controller.plans import Shape
+from disttest._controller.plans import Shape, marker_arguments
 from disttest._controller.pool import Pool
 from disttest._controller.reporting import Reporter
 from disttest._diagnosis.records import Rules
@@ -179,8 +179,7 @@ class Supervisor:
         timeout = self._options.case_timeout
         if timeout == DEFAULT_TIMEOUT:
             timeout = self._harness.get_timeout(case.id())
-        marks = reversed(list(item.iter_markers("distributed")))
-        given = {name: value for mark in marks for name, value in mark.kwargs.items()}
+        given = marker_arguments(item)
         rules = dataclasses.replace(
             rules,
             timeout=given.get("timeout", timeout),

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 
 import pytest
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from disttest._processes import STOP_SIGNALS
+
 # One Ctrl-C arrives twice: from the terminal, and passed on by the launcher.
 _ECHO_SECONDS = 3.0
 
@@ -24,7 +25,7 @@ class Interrupts:
 
     def install(self) -> None:
         """For good, in a process that is ours."""
-        for number in SIGNALS:
+        for number in STOP_SIGNALS:
             if signal.getsignal(number) is not signal.SIG_IGN:
                 signal.signal(number, self._handle)
 
@@ -42,7 +43,7 @@ class Interrupts:
         """Inside, a signal only sets `reason`."""
         borrowed = {}
         if threading.current_thread() is threading.main_thread():
-            for number in SIGNALS:
+            for number in STOP_SIGNALS:
                 if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                     borrowed[number] = signal.signal(number, self._handle)
         self._deferring = True

@@ -101,7 +101,7 @@ class Planner:
         if not self._takes_all and (single_process or not self._asks_for_ranks(item, marks)):
             return []
         plan = Plan(item.nodeid, self.first_shape, self._options.case_timeout)
-        given = {name: value for mark in reversed(marks) for name, value in mark.kwargs.items()}
+        given = marker_arguments(item)
         if problem := _problem(marks, given):
             return [dataclasses.replace(plan, error=f"@pytest.mark.distributed: {problem}")]
         plan = dataclasses.replace(
@@ -160,6 +160,12 @@ class Planner:
             and "disttest" not in line
             for line in self._config.getini("markers")
         )
+
+
+def marker_arguments(item: pytest.Item) -> dict[str, Any]:
+    """The closest marker wins, one argument at a time."""
+    marks = reversed(list(item.iter_markers("distributed")))
+    return {name: value for mark in marks for name, value in mark.kwargs.items()}
 
 
 def _uses_our_world(item: Any) -> bool:

@@ -60,7 +60,9 @@ class Reporter:
             reports[-2].start, reports[-2].duration = start, time.time() - start
         else:
             own = _reports_of_one_rank(verdict)
-            reports = [self._adopt(item, data) for data in own if "_subtest.context" not in data]
+            reports = [
+                self._adopt(item, data) for data in own if events.SUBTEST_CONTEXT not in data
+            ]
             skipped = verdict.records[0].skipped
             reports = reports or [_skip(item, skipped.reason), _report(item, "teardown")]  # type: ignore[union-attr]
         if result.closing is not None:
@@ -140,7 +142,7 @@ class Reporter:
             shown = (failed or list(row.values()))[0]
             report = self._adopt(item, shown)
             # pytest takes the repr of the parameters a second time when it reads a report.
-            report.context.kwargs.update(shown["_subtest.context"]["kwargs"])
+            report.context.kwargs.update(shown[events.SUBTEST_CONTEXT]["kwargs"])
             if failed:
                 title = report.head_line or ""
                 own = (
@@ -232,7 +234,7 @@ def _all_passed_the_call(verdict: Verdict) -> bool:
         and any(
             data["when"] == "call"
             and data["outcome"] == "passed"
-            and "_subtest.context" not in data
+            and events.SUBTEST_CONTEXT not in data
             for data in record.result.reports
         )
         and all(raised.when == "teardown" for raised in record.raised)

@@ -12,7 +12,7 @@ import pytest
 
 from disttest import _processes
 from disttest._controller.gang import Gang
-from disttest._controller.interrupts import SIGNALS, Interrupts
+from disttest._controller.interrupts import Interrupts
 from disttest._controller.terminal import TerminalQueue
 from disttest._diagnosis import deadlock
 from disttest._diagnosis.records import (
@@ -180,7 +180,7 @@ class Step:
     def _take_last_look(self, halt: TimedOut | Interrupted) -> None:
         if isinstance(halt, Interrupted):
             for record in self._records:  # The same signal went to the whole group.
-                if record.death and -record.death.code in SIGNALS:
+                if record.death and -record.death.code in _processes.STOP_SIGNALS:
                     record.death = None
         running = [record for record in self._records if not self._is_done(record)]
         for record in running:

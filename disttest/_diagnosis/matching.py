@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from disttest._protocol.calls import SEND, Call, Group
 
@@ -47,7 +48,7 @@ class Meeting:
     def differs_in_shape(self) -> bool:
         calls = [part.call for part in self.parts]
         even = all(call.counts is not None and len(call.counts) == 1 for call in calls)
-        # torch's own functions flatten or split what they are given, in these and not in those.
+        # Kindred operations, such as the two forms of all_gather, may well differ in shape.
         alike = len({call.operation for call in calls}) == 1 or calls[0].point_to_point
         return even and alike and not self.guessed and len({call.shapes for call in calls}) > 1
 
@@ -90,7 +91,7 @@ class Matching:
         return next((one for one in reversed(self.issues[rank]) if one.position == position), None)
 
 
-def _lists() -> collections.defaultdict:  # type: ignore[type-arg]
+def _lists() -> dict[Any, list[Issue]]:
     return collections.defaultdict(list)
 
 

@@ -27,12 +27,12 @@ class Row:
     def summary(self) -> str:
         """Completes a sentence that starts with the ranks."""
         doing = f"{self.state} in {self.operation}" if self.call else self.state
-        handling = f" while handling {self.call.handling}" if self.is_handling else ""  # type: ignore[union-attr]
+        handling = f" while handling {self.handling}" if self.handling else ""
         return f"{doing}{wording.at(self.site)}{handling}"
 
     @property
-    def is_handling(self) -> bool:
-        return self.call is not None and self.call.handling is not None
+    def handling(self) -> str | None:
+        return self.call.handling if self.call else None
 
 
 def of_ranks(records: Sequence[RankRecord], waits: Mapping[int, Wait]) -> list[Row]:
@@ -66,10 +66,8 @@ def render(rows: Sequence[Row]) -> list[str]:
     ]
     lines = wording.table([("", "state", "operation", "group", "tensors", "at"), *cells])
     for row in rows:
-        if row.call and row.call.handling:
-            lines.append(
-                f"  {wording.ranks(row.ranks)} got there while handling {row.call.handling}"
-            )
+        if row.handling:
+            lines.append(f"  {wording.ranks(row.ranks)} got there while handling {row.handling}")
     return lines
 
 
@@ -106,7 +104,7 @@ def _fold(states: Mapping[int, tuple[str, Call | None, Site | None]]) -> list[Ro
         rows,
         key=lambda row: (
             row.state == _BYSTANDER,
-            not row.is_handling,
+            not row.handling,
             len(row.ranks),
             bool(row.call),
             -row.ranks[0],

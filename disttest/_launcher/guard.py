@@ -18,7 +18,6 @@ from disttest._bazel import BazelEnvironment
 
 INTERRUPTED = 2
 INTERNAL_ERROR = 3
-_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def run_guarded(controller: Callable[[], int], bazel: BazelEnvironment) -> int:
@@ -27,7 +26,7 @@ def run_guarded(controller: Callable[[], int], bazel: BazelEnvironment) -> int:
     result_read, result_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     launcher = os.getpid()
     _processes.flush_output()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_processes.STOP_SIGNALS, signal.SIGCHLD})
     if (pid := os.fork()) == 0:
         _processes.die_with(launcher)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -62,11 +61,11 @@ def _run_and_exit(controller: Callable[[], int], result: int) -> None:
 def _wait(pid: int) -> tuple[int, bool]:
     was_signalled = False
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-        number = signal.sigwait({*_PASSED_ON, signal.SIGCHLD})
+        number = signal.sigwait({*_processes.STOP_SIGNALS, signal.SIGCHLD})
         if number != signal.SIGCHLD:
             was_signalled = True
             os.kill(pid, number)
-    while signal.sigtimedwait(_PASSED_ON, 0):
+    while signal.sigtimedwait(_processes.STOP_SIGNALS, 0):
         was_signalled = True
     return os.waitstatus_to_exitcode(ended[1]), was_signalled
 

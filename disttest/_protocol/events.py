@@ -11,6 +11,8 @@ from disttest._protocol.commands import NodeKey
 from disttest.errors import DistributedError
 
 SerializedReport = dict[str, Any]
+SUBTEST_CONTEXT = "_subtest.context"
+"""The key that pytest gives the report of a subtest."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -147,8 +147,7 @@ def readers() -> list[Reader]:
     found = []
     for name, meaning in _MEANINGS.items():
         c10d_operator = _torch_private.find_operator(name)
-        if c10d_operator and "process_group" in c10d_operator.arguments:
-            if not any(scalar in c10d_operator.arguments for scalar in _SCALARS):
-                continue
+        names = set(c10d_operator.arguments if c10d_operator else ())
+        if c10d_operator and "process_group" in names and not names.isdisjoint(_SCALARS):
             found.append(Reader(c10d_operator, meaning))
     return found

@@ -33,6 +33,7 @@ class RankProcess:
         _redirect_output(order.files)
         self._stack_file = os.open(order.files.stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self.record_last_stack()
+        torch.cuda.manual_seed_all(order.seed)  # It takes effect if a test starts CUDA.
         os._exit = self._exit_with_stack
 
     def record_last_stack(self) -> None:

@@ -20,7 +20,7 @@ from disttest._zygote import imports
 from disttest._zygote.scratch import Scratch
 
 # Bazel and terminals signal the whole group. The zygote stays, to clean up after the others.
-_OUTLIVED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_OUTLIVED_SIGNALS = (*_processes.STOP_SIGNALS, signal.SIGQUIT)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -151,6 +151,11 @@ _RULES = (
         "expected input tensor to be on GPU|only work with GPU modules",
         lambda seen: kinds.FeatureNotAvailable("SyncBatchNorm on the CPU", "a GPU"),
     ),
+    _Rule(
+        _CHECKS,
+        "ProcessGroupNCCL is only supported with GPUs",
+        lambda seen: kinds.FeatureNotAvailable("NCCL", "a GPU"),
+    ),
     _Rule(_CHECKS, "Unknown (c10d )?backend type|default process group twice", _configuration),
     _Rule(_CHECKS, r"environment variable \w+ expected, but not set", _configuration),
     _Rule(_RUNTIME, "No rendezvous handler for|Unable to find address for", _configuration),

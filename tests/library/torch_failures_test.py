@@ -158,7 +158,7 @@ def test_what_torchs_own_spawn_raises(func, kind):
     assert type(DistributedError.from_exception(raised.value)) is kind
 
 
-# Provoking these takes a GPU, so the class is torch's and the text is a sample.
+# Provoking these takes a GPU or another torch, so the class is torch's and the text is a sample.
 @pytest.mark.parametrize(
     ("exc", "kind", "fields"),
     [
@@ -174,6 +174,16 @@ def test_what_torchs_own_spawn_raises(func, kind):
             ),
             errors.OperationTimeout,
             {"operation": "ALLREDUCE", "timeout_secs": 5},
+        ),
+        (
+            ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!"),
+            errors.FeatureNotAvailable,
+            {"feature": "NCCL", "required_features": "a GPU"},
+        ),
+        (
+            ValueError("The new group's rank should be within the world_size"),  # torch 2.11
+            errors.RankOutOfBounds,
+            {"rank": None},
         ),
         (
             torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB."),

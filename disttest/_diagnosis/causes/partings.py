@@ -33,7 +33,7 @@ def subtests(records: Sequence[RankRecord]) -> list[dict[int, events.SerializedR
     for record in records:
         repeats: collections.Counter[str] = collections.Counter()
         for report in record.result.reports if record.result else ():
-            if context := report.get("_subtest.context"):
+            if context := report.get(events.SUBTEST_CONTEXT):
                 repeats[str(context)] += 1
                 rows[str(context), repeats[str(context)]][record.rank] = report
     return list(rows.values())
