@@ -8,6 +8,7 @@ from typing import NamedTuple
 SEND = "send"
 RECV = "recv"
 NEW_GROUP = "new_group"
+_LONGEST_PATH = 100
 
 
 class Site(NamedTuple):
@@ -17,7 +18,11 @@ class Site(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{self.path}:{self.line}"
+        """A very long path is cut short, or it would crowd the cause out of a first line."""
+        path = self.path
+        if len(path) > _LONGEST_PATH:
+            path = "/".join(["...", *path.split("/")[-3:]])
+        return f"{path}:{self.line}"
 
 
 class Group(NamedTuple):
