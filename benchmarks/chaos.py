@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import ctypes
 import os
 import re
 import subprocess
@@ -16,7 +15,7 @@ import psutil
 from processes import DISTTEST, PROGRAMS
 from programs.chaos_plan import KINDS_BY_FAULT, Trial, trials
 
-_PR_SET_CHILD_SUBREAPER = 36
+from disttest._processes import adopt_orphans
 
 
 @contextlib.contextmanager
@@ -50,7 +49,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--faults", type=int, default=500)
     options = parser.parse_args()
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Any orphan comes to us.
+    adopt_orphans()
     with tempfile.NamedTemporaryFile() as xml:
         command = (*DISTTEST, PROGRAMS / "chaos_suite.py", f"--junitxml={xml.name}")
         with cores_loaded():

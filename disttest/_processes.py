@@ -39,6 +39,13 @@ def flush_output() -> None:
     libc.fflush(None)
 
 
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
 def state_of(pid: int) -> str | None:
     """The letter by which the kernel describes it, such as T for stopped."""
     fields = _status_fields(pid)

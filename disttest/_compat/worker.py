@@ -5,21 +5,17 @@ from __future__ import annotations
 import functools
 import multiprocessing
 import os
-import unittest
 from collections.abc import Callable
 from typing import Any
 
-import pytest
 import torch.distributed as dist
 
 from disttest import _context, _frames, _torch_private
 from disttest._protocol import commands
 from disttest._rank.collection import LazyCollection
-from disttest._rank.outcomes import Outcomes
+from disttest._rank.outcomes import SKIPS, Outcomes
 
 __tracebackhide__ = True
-
-_SKIPS = (unittest.SkipTest, pytest.skip.Exception)
 
 
 class _SilentParent:
@@ -67,7 +63,7 @@ class TorchCaseWorker:
                 self._run_once(case, command)
             else:
                 self._run_in_lasting_group(case, command)
-        except _SKIPS as skip:
+        except SKIPS as skip:
             self._skip(skip, str(skip))
         except SystemExit as leaving:
             if self._has_told:
@@ -103,7 +99,7 @@ class TorchCaseWorker:
         def run_and_tell() -> None:
             try:
                 test()
-            except _SKIPS as skip:
+            except SKIPS as skip:
                 self._skip(skip, str(skip))
                 raise
             except Exception as error:

@@ -144,8 +144,8 @@ class Pool:
             verdict = self.step(lambda _: commands.TearDown(), rules)
             # Collectives cannot be expected to work in a gang that the test has broken.
             is_own = any(cause.is_users_own for cause in verdict.causes)
-            failure = verdict if verdict.causes and (is_sound or is_own) else None
-            failure = verdict if verdict.stops_run else failure
+            if verdict.causes and (is_sound or is_own or verdict.stops_run):
+                failure = verdict
         if self.gang and is_sound:
             rules = Rules("shutdown", min(timeout, LEAST_START_TIMEOUT), ends_by_exit=True)
             verdict = self.step(lambda _: commands.Quit(), rules)

@@ -20,7 +20,7 @@ from disttest._protocol.journal import Journal
 from disttest._rank.debugger import Debugger
 from disttest._rank.link import Link
 
-_SKIPS = (pytest.skip.Exception, unittest.SkipTest)
+SKIPS = (pytest.skip.Exception, unittest.SkipTest)
 _LOST_PEER = re.compile(
     "Connection (closed|reset) by peer|Broken pipe|Socket (closed|unexpectedly closed)"
     "|remote process exited|ncclRemoteError|Failed to recv, got 0 bytes"
@@ -112,7 +112,7 @@ class Outcomes:
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        if call.excinfo is not None and not call.excinfo.errisinstance(_SKIPS):
+        if call.excinfo is not None and not call.excinfo.errisinstance(SKIPS):
             self._before_rendering(call.excinfo)
         report = yield
         self._excinfo = call.excinfo
@@ -144,7 +144,7 @@ class Outcomes:
     def _announcing(self, original: Any) -> Any:
         def add(case: unittest.TestCase, exc_info: Any) -> None:
             original(self._item, case, exc_info)
-            if isinstance(exc_info[1], BaseException) and not isinstance(exc_info[1], _SKIPS):
+            if isinstance(exc_info[1], BaseException) and not isinstance(exc_info[1], SKIPS):
                 self.raised(exc_info[1], "call")
 
         return add

@@ -6,6 +6,8 @@ import contextlib
 import socket
 from collections.abc import Iterator
 
+from disttest._environment import LOOPBACK
+
 
 @contextlib.contextmanager
 def reserved_port() -> Iterator[int]:
@@ -14,7 +16,7 @@ def reserved_port() -> Iterator[int]:
     Linux lets sockets that set SO_REUSEADDR, as torch's do, share a port while only one listens.
     """
     with socket.socket() as holder:
-        holder.bind(("127.0.0.1", 0))
+        holder.bind((LOOPBACK, 0))
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         yield holder.getsockname()[1]
 

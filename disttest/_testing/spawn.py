@@ -9,7 +9,6 @@ import math
 import multiprocessing
 import os
 import pickle
-import signal
 import tempfile
 import time
 import unittest
@@ -19,7 +18,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
-from disttest import _context, errors
+from disttest import _context, _processes, errors
 from disttest._decorators.arguments import require_count, require_plain_function
 from disttest._testing import spawned_rank
 from disttest._testing.ports import reserved_port
@@ -59,7 +58,7 @@ class _Rank:
         if self.exit_code is None or (self.exit_code == 0 and self.report is not None):
             return None
         if self.exit_code < 0:
-            cause = f"killed by {_signal_name(-self.exit_code)}"
+            cause = f"killed by {_processes.signal_name(-self.exit_code)}"
         else:
             when = "before" if self.report is None else "after"
             cause = f"exited with code {self.exit_code} {when} the function returned"
@@ -212,10 +211,3 @@ def _results(ranks: list[_Rank]) -> list[Any]:
         raise unittest.SkipTest(str(reports[0].skip_reason))
     _raise_if_some_skipped(ranks)
     return [pickle.loads(report.pickled_result or b"") for report in reports]
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

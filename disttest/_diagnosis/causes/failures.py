@@ -7,7 +7,7 @@ import re
 import signal
 from collections.abc import Iterator, Sequence
 
-from disttest import errors
+from disttest import _processes, errors
 from disttest._diagnosis import stacks, wording
 from disttest._diagnosis.causes.cause import Cause
 from disttest._diagnosis.matching import Matching
@@ -68,7 +68,9 @@ def deaths(records: Sequence[RankRecord], matching: Matching, rules: Rules) -> I
             alike[code, stacks.site(record.stack)].append(record)
     for (code, site), dead in alike.items():
         record = dead[0]
-        how = f"killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
+        how = (
+            f"killed by {_processes.signal_name(-code)}" if code < 0 else f"exited with code {code}"
+        )
         error: errors.DistributedError = errors.ProcessFailure(record.rank, rules.activity, how)
         details = stacks.render(record.stack)
         if not details and (issues := matching.issues[record.rank]):
@@ -96,7 +98,7 @@ def deaths(records: Sequence[RankRecord], matching: Matching, rules: Rules) -> I
 def late_deaths(records: Sequence[RankRecord]) -> Iterator[Cause]:
     for record in records:
         if (code := record.exit_code_later) is not None and code < 0:
-            summary = f"killed by {_signal_name(-code)} during teardown"
+            summary = f"killed by {_processes.signal_name(-code)} during teardown"
             site, details = stacks.site(record.stack), stacks.render(record.stack)
             yield Cause(
                 (record.rank,), "ProcessFailure", summary, site, details, is_consequence=True
@@ -108,13 +110,6 @@ def exit_code(record: RankRecord) -> int | None:
     if record.death:
         return record.death.code
     return (record.finished.exit_code or None) if record.finished else None
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
 
 
 def failed_reports(records: Sequence[RankRecord]) -> Iterator[Cause]:
