@@ -39,11 +39,14 @@ def flush_output() -> None:
     libc.fflush(None)
 
 
-def signal_name(number: int) -> str:
+def describe_exit(code: int) -> str:
+    """The code is negative for a signal."""
+    if code >= 0:
+        return f"exited with code {code}"
     try:
-        return signal.Signals(number).name
+        return f"killed by {signal.Signals(-code).name}"
     except ValueError:
-        return f"signal {number}"
+        return f"killed by signal {-code}"
 
 
 def state_of(pid: int) -> str | None:

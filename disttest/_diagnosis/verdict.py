@@ -71,7 +71,7 @@ def judge(
     if found[0].is_consequence:
         found = _blame_for_lost_connection(found, records)
     found[0] = causes.timed_out_on_absence(found[0], matching, rows)
-    later = [*causes.exceptions(records, later=True), *causes.late_deaths(records)]
+    later = [*causes.exceptions(records, later=True), *causes.late_deaths(records, rules)]
     xfail_reason = None if isinstance(halt, Interrupted) else _xfail_reason(found, records)
     unexpected = [cause for cause in later if cause.is_users_own and not _is_expected(cause)]
     if xfail_reason is not None and unexpected:

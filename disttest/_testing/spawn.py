@@ -57,11 +57,9 @@ class _Rank:
             return self._raised(self.report)
         if self.exit_code is None or (self.exit_code == 0 and self.report is not None):
             return None
-        if self.exit_code < 0:
-            cause = f"killed by {_processes.signal_name(-self.exit_code)}"
-        else:
-            when = "before" if self.report is None else "after"
-            cause = f"exited with code {self.exit_code} {when} the function returned"
+        cause = _processes.describe_exit(self.exit_code)
+        if self.exit_code >= 0:
+            cause += f" {'before' if self.report is None else 'after'} the function returned"
         return errors.ProcessFailure(self.number, "spawn", cause)
 
     def _raised(self, report: spawned_rank.Report) -> BaseException:

@@ -48,6 +48,10 @@ def test_failures_name_the_rank_and_the_line(run, test, kind):
     assert marked_line(SCENARIO, test) in run[test].first_line
 
 
+def test_the_usual_exit_of_a_failed_rank_is_no_second_failure(run):
+    assert "ProcessFailure" not in run["test_raises"].text
+
+
 def test_exit_codes_must_be_the_expected_ones(run):
     assert "expects exit code 5" in run["test_expected_exit_that_never_comes"].first_line
     assert run["test_unexpected_exit"].first_line.startswith("rank 2: ProcessFailure")

@@ -37,6 +37,8 @@ def run():
         ("test_xfail_of_another_kind_than_a_crash", "rank 1: ProcessFailure", "SIGABRT"),
         ("test_xfail_before_another_rank_fails", "rank 2: AssertionError", "2 != 2"),
         ("test_xfail_and_a_crash_in_teardown", "rank 1: ProcessFailure", "during teardown"),
+        ("test_xfail_and_an_exit_in_teardown", "rank 1: ProcessFailure", "code 0 during teardown"),
+        ("test_xfail_and_a_sys_exit_in_teardown", "rank 1: SystemExit", "0"),
         ("test_subtest_skips_alone", "rank 1: PartialSkip", "skipped a subtest (not today)"),
         ("test_group_times_out_on_a_slow_rank", "rank 1: OperationTimeout", "waiting for it"),
         ("test_subtest_fails", "rank 1: AssertionError in subtest (size=", "(1, 2)"),

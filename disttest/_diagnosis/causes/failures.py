@@ -68,9 +68,7 @@ def deaths(records: Sequence[RankRecord], matching: Matching, rules: Rules) -> I
             alike[code, stacks.site(record.stack)].append(record)
     for (code, site), dead in alike.items():
         record = dead[0]
-        how = (
-            f"killed by {_processes.signal_name(-code)}" if code < 0 else f"exited with code {code}"
-        )
+        how = _processes.describe_exit(code)
         error: errors.DistributedError = errors.ProcessFailure(record.rank, rules.activity, how)
         details = stacks.render(record.stack)
         if not details and (issues := matching.issues[record.rank]):
@@ -95,14 +93,14 @@ def deaths(records: Sequence[RankRecord], matching: Matching, rules: Rules) -> I
         )
 
 
-def late_deaths(records: Sequence[RankRecord]) -> Iterator[Cause]:
+def late_deaths(records: Sequence[RankRecord], rules: Rules) -> Iterator[Cause]:
     for record in records:
-        if (code := record.exit_code_later) is not None and code < 0:
-            summary = f"killed by {_processes.signal_name(-code)} during teardown"
-            site, details = stacks.site(record.stack), stacks.render(record.stack)
-            yield Cause(
-                (record.rank,), "ProcessFailure", summary, site, details, is_consequence=True
-            )
+        code = record.exit_code_later
+        if code is None or rules.allows_exit(code) or (code == 0 and rules.exits_after_result):
+            continue
+        summary = f"{_processes.describe_exit(code)} during teardown"
+        site, details = stacks.site(record.stack), stacks.render(record.stack)
+        yield Cause((record.rank,), "ProcessFailure", summary, site, details, is_consequence=True)
 
 
 def exit_code(record: RankRecord) -> int | None:

@@ -198,6 +198,20 @@ def test_xfail_and_a_crash_in_teardown(world, request):
     raise KeyError
 
 
+@pytest.mark.xfail(raises=KeyError)
+def test_xfail_and_an_exit_in_teardown(world, request):
+    if world.rank == 1:
+        request.addfinalizer(lambda: os._exit(0))  # here
+    raise KeyError
+
+
+@pytest.mark.xfail(raises=KeyError)
+def test_xfail_and_a_sys_exit_in_teardown(world, request):
+    if world.rank == 1:
+        request.addfinalizer(lambda: sys.exit(0))  # here
+    raise KeyError
+
+
 @pytest.mark.xfail(strict=True)
 @pytest.mark.distributed(phases=[3, 1])
 def test_xfail_in_the_last_phase(world):
