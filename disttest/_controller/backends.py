@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+from disttest import _backend_names
 from disttest._controller.plans import Shape
 from disttest._gpu import devices, placement
 
@@ -16,10 +17,6 @@ class Obstacle(NamedTuple):
     is_infrastructure: bool = False
 
 
-def torch_name(backend: str) -> str:
-    return "gloo" if backend.lower() == "gloo_cuda" else backend
-
-
 class Backends:
     def __init__(self, share_gpu: bool | None) -> None:
         self._share_gpu = share_gpu
@@ -29,7 +26,7 @@ class Backends:
         return devices.visible()
 
     def gpus_needed(self, shape: Shape) -> int:
-        if not devices.uses_gpus(shape.backend):
+        if not _backend_names.uses_gpus(shape.backend):
             return 0
         return placement.devices_needed(shape.size, len(self.gpus), self._share_gpu)
 
@@ -55,8 +52,7 @@ def _unbuilt(backend: str) -> Obstacle | None:
     import torch.distributed as dist
 
     known = [name for name in dist.Backend.backend_list if name != "undefined"]
-    for pair in torch_name(backend).lower().split(","):
-        name = pair.rpartition(":")[2]
+    for name in _backend_names.parts(backend):
         if name not in known:
             built = [each for each in known if dist.is_backend_available(each)]
             return Obstacle(
@@ -69,7 +65,7 @@ def _unbuilt(backend: str) -> Obstacle | None:
                 f"backend {name} is not built into torch {torch.__version__}. Install a build "
                 "that has it (under Bazel, pass --config=gpu), or use another backend"
             )
-    if devices.uses_gpus(backend) and not torch.backends.cuda.is_built():
+    if _backend_names.uses_gpus(backend) and not torch.backends.cuda.is_built():
         return Obstacle(
             f"backend {backend} needs CUDA, which is not built into torch {torch.__version__}. "
             "Install a CUDA build (under Bazel, pass --config=gpu), or use the gloo backend"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from disttest import _coverage, _environment
+from disttest import _backend_names, _coverage, _environment
 from disttest._controller import backends
 from disttest._controller.gang import Gang
 from disttest._controller.interrupts import Interrupts
@@ -105,7 +105,7 @@ class Pool:
             lambda rank: commands.Start(
                 pids=tuple(member.pid for member in gang.members),
                 backend=shape.backend,
-                torch_backend=backends.torch_name(shape.backend)
+                torch_backend=_backend_names.torch_name(shape.backend)
                 if is_ours and shape.init
                 else None,
                 store_file=gang.folder / "store",

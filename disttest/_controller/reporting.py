@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import pytest
 
-from disttest import _context
+from disttest import _backend_names, _context
 from disttest._bazel import BazelEnvironment
 from disttest._controller.artifacts import DEFAULT_FOLDER, Artifacts
 from disttest._controller.attempts import Result
@@ -22,7 +22,6 @@ from disttest._controller.plans import PLAN
 from disttest._controller.pool import ABSL_FLAGS
 from disttest._diagnosis import causes, wording
 from disttest._diagnosis.verdict import Verdict
-from disttest._gpu import devices
 from disttest._gpu.placement import shared_memory_note
 from disttest._options import DEFAULT_TIMEOUT, PLUGIN_PREFIX, Options
 from disttest._protocol import events
@@ -186,7 +185,7 @@ class Reporter:
             settings["seed"] = options.seed
         if self._bazel.target is not None:
             extra = [f"--test_arg=--{name}={value}" for name, value in settings.items()]
-            gpu = ["--config=gpu"] if plan and devices.uses_gpus(plan.shape.backend) else []
+            gpu = ["--config=gpu"] if plan and _backend_names.uses_gpus(plan.shape.backend) else []
             return shlex.join(
                 ["bazel", "test", *gpu, self._bazel.target, f"--test_filter={item.nodeid}", *extra]
             )

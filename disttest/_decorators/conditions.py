@@ -9,7 +9,7 @@ import unittest
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from disttest import _context
+from disttest import _backend_names, _context
 from disttest._decorators.arguments import require_count, require_name, require_plain_function
 
 if TYPE_CHECKING:
@@ -74,15 +74,14 @@ def skip_if_world_too_small(min_world_size: int) -> Callable[[Callable[_P, _R]],
 def skip_if_backend_missing(backend: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     """Skips unless the backend is built into torch or registered, and has the GPU it may need."""
     require_name("backend", backend, "a backend's name, such as 'nccl'")
-    name = backend.lower()
 
     def check() -> None:
         import torch.distributed as dist
 
-        parts = [part.rpartition(":")[2] for part in name.replace("gloo_cuda", "gloo").split(",")]
+        parts = _backend_names.parts(backend)
         if not (dist.is_available() and all(map(dist.is_backend_available, parts))):
             raise unittest.SkipTest(f"needs the {backend} backend, which this torch does not have")
-        if name == "gloo_cuda" or "nccl" in parts:
+        if _backend_names.uses_gpus(backend):
             _skip_below_gpus(1)
 
     return _before_each_call("skip_if_backend_missing", check)

@@ -10,10 +10,6 @@ STATED_DEVICES_VARIABLE = "DISTTEST_GPUS"
 _UUID_LENGTH = 96
 
 
-def uses_gpus(backend: str) -> bool:
-    return backend.lower() in ("nccl", "gloo_cuda") or "cuda:" in backend.lower()
-
-
 def visible(variables: Mapping[str, str] = os.environ) -> list[str]:
     """The UUIDs of the devices that CUDA_VISIBLE_DEVICES allows, read as CUDA reads it."""
     stated = variables.get(STATED_DEVICES_VARIABLE)

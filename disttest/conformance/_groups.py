@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch.distributed as dist
 
+from disttest import _backend_names
 from disttest.conformance._case import ConformanceCase, Scope
 
 _NO_SUCH_GROUP = "Invalid process group specified"
@@ -12,8 +13,7 @@ _NO_SUCH_GROUP = "Invalid process group specified"
 class TestGroups(ConformanceCase):
     @property
     def _backend_name(self) -> str:
-        name = self.world.backend.lower()
-        return "gloo" if name == "gloo_cuda" else name
+        return _backend_names.torch_name(self.world.backend).lower()
 
     def _check_destroy(self, scope: Scope) -> None:
         group = self.make_group(scope)

@@ -215,7 +215,8 @@ def test_skip_if_backend_missing():
     for backend in ("bogus", "cpu:gloo,cuda:bogus"):
         assert backend in skip_reason(disttest.skip_if_backend_missing(backend))
     with mock.patch("torch.cuda.device_count", return_value=0):
-        assert "GPU" in skip_reason(disttest.skip_if_backend_missing("gloo_cuda"))
+        for backend in ("gloo_cuda", "cpu:gloo,cuda:gloo"):
+            assert "GPU" in skip_reason(disttest.skip_if_backend_missing(backend))
         assert skip_reason(disttest.skip_if_backend_missing("nccl"))
 
 
