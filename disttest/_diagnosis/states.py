@@ -26,9 +26,17 @@ class Row:
     @property
     def summary(self) -> str:
         """Completes a sentence that starts with the ranks."""
+        return self._summary(wording.at(self.site))
+
+    @property
+    def summary_without_site(self) -> str:
+        """For a line that gives the site already."""
+        return self._summary("")
+
+    def _summary(self, where: str) -> str:
         doing = f"{self.state} in {self.operation}" if self.call else self.state
         handling = f" while handling {self.handling}" if self.handling else ""
-        return f"{doing}{wording.at(self.site)}{handling}"
+        return f"{doing}{where}{handling}"
 
     @property
     def handling(self) -> str | None:

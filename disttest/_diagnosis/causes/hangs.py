@@ -16,7 +16,7 @@ from disttest._diagnosis.records import Interrupted, RankRecord, Rules, TimedOut
 
 def deadlock(rows: Sequence[states.Row]) -> Cause:
     odd, *others = rows
-    summary = dataclasses.replace(odd, site=None).summary
+    summary = odd.summary_without_site
     if others:
         most = max(others, key=lambda row: (bool(row.call), len(row.ranks)))
         summary += f", with {wording.ranks(most.ranks)} {most.summary}"
@@ -34,7 +34,7 @@ def halted(
 ) -> Cause:
     busy = [row for row in rows if row.state.startswith(("running", "stopped"))]
     blamed = (busy or [row for row in rows if row.call] or rows)[0]
-    doing = dataclasses.replace(blamed, site=None).summary
+    doing = blamed.summary_without_site
     details = _stacks(records, first=blamed.ranks)
     if isinstance(halt, Interrupted):
         summary = f"{halt.reason} during {rules.activity}; it was {doing}"
@@ -71,7 +71,7 @@ def timed_out_on_absence(cause: Cause, matching: Matching, rows: Sequence[states
     call, absent = found[0].call, found[1].absent
     row = next(row for row in rows if absent[0] in row.ranks)
     summary = (
-        f"{dataclasses.replace(row, site=None).summary}, while {wording.ranks(cause.ranks)} "
+        f"{row.summary_without_site}, while {wording.ranks(cause.ranks)} "
         f"timed out waiting for it in {wording.operation(call)}{wording.at(call.site)}"
     )
     details = [f"The traceback is that of rank {cause.ranks[0]}."]
