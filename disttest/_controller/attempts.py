@@ -85,7 +85,7 @@ class Attempts:
             result = self._run_phase(item, successor, phase, shared_folder)
             verdict = result.verdict
             # A strict xfail may yet fail in a later phase.
-            is_early = verdict.causes and verdict.causes[0].summary.startswith("[XPASS(strict)]")
+            is_early = verdict.causes and all(cause.is_unexpected_pass for cause in verdict.causes)
             if (verdict.outcome != "passed" and not is_early) or result.closing:
                 if plan.phases:
                     result.notes.append(f"this was phase {phase}, on {shape.size} ranks")

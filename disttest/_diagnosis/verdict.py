@@ -74,6 +74,7 @@ def judge(
     later = [*causes.exceptions(records, later=True), *causes.late_deaths(records, rules)]
     xfail_reason = None if isinstance(halt, Interrupted) else _xfail_reason(found, records)
     unexpected = [cause for cause in later if cause.is_users_own and not _is_expected(cause)]
+    unexpected += [each for each in causes.failed_reports(records) if not each.is_unexpected_pass]
     if xfail_reason is not None and unexpected:
         found[:0] = [dataclasses.replace(cause, is_consequence=False) for cause in unexpected]
         later, xfail_reason = [cause for cause in later if cause not in unexpected], None
@@ -207,7 +208,7 @@ def _blame_for_lost_connection(found: list[Cause], records: Sequence[RankRecord]
 
 
 def _xfail_reason(found: Sequence[Cause], records: Sequence[RankRecord]) -> str | None:
-    """Every cause that is not a mere consequence must be one that its rank expected."""
+    """Every cause that is not a mere consequence must be one that each of its ranks expected."""
     reasons = []
     for cause in found:
         if cause.is_consequence:
@@ -215,14 +216,14 @@ def _xfail_reason(found: Sequence[Cause], records: Sequence[RankRecord]) -> str 
         if cause.raised is not None:
             reasons.append(cause.raised.xfail_reason)
             continue
-        mark = records[cause.ranks[0]].expects_failure
         classes = {kind.__name__ for kind in type(cause.error or RuntimeError()).__mro__}
-        expected = (
-            mark
-            and cause.can_be_expected
-            and (mark.class_names is None or mark.class_names & classes)
-        )
-        reasons.append(mark.reason if mark and expected else None)
+        for mark in (records[rank].expects_failure for rank in cause.ranks):
+            expected = (
+                mark
+                and cause.can_be_expected
+                and (mark.class_names is None or mark.class_names & classes)
+            )
+            reasons.append(mark.reason if mark and expected else None)
     return None if None in reasons else reasons[0]
 
 

@@ -28,6 +28,8 @@ class Cause:
     is_consequence: bool = False
     can_be_expected: bool = True
     """Whether an xfail mark covers it."""
+    is_unexpected_pass: bool = False
+    """It stands only if the expected failure comes on no other rank and in no later phase."""
 
     @property
     def suggestions(self) -> Sequence[str]:

@@ -15,6 +15,7 @@ from disttest._diagnosis.records import RankRecord, Rules
 from disttest._protocol import events
 
 _OVERFLOWED_BUFFER = "op.preamble.length <= op.nbytes"
+_UNEXPECTED_PASSES = ("[XPASS(strict)]", "Unexpected success")
 _NCCL_WATCHDOG = re.compile(r"Watchdog caught collective operation timeout.*")
 
 
@@ -110,16 +111,27 @@ def exit_code(record: RankRecord) -> int | None:
     return (record.finished.exit_code or None) if record.finished else None
 
 
-def failed_reports(records: Sequence[RankRecord]) -> Iterator[Cause]:
-    """Failures without an exception: a strict xfail that passed, or a plugin's own verdict."""
-    ranks_by_text = collections.defaultdict(list)
+def failed_reports(records: Sequence[RankRecord]) -> list[Cause]:
+    """Failures without an exception: a plugin's own verdict, then a strict xfail that passed."""
+    ranks_by_text: dict[str, set[int]] = collections.defaultdict(set)
     for record in records:
-        for report in record.finished.reports if record.finished else ():
-            if report["outcome"] == "failed":
+        explained = {raised.when for raised in (*record.raised, *record.raised_later)}
+        for report in record.result.reports if record.result else ():
+            if report["outcome"] == "failed" and report["when"] not in explained:
                 shown = report["longrepr"]
                 crash = shown.get("reprcrash") if isinstance(shown, dict) else None
-                ranks_by_text[str(crash["message"] if crash else shown)].append(record.rank)
-                break
+                ranks_by_text[str(crash["message"] if crash else shown)].add(record.rank)
+    found = []
     for text, ranks in ranks_by_text.items():
         summary, *details = text.removeprefix("Failed: ").splitlines() or [""]
-        yield Cause(tuple(ranks), "Failed", summary, details=details, can_be_expected=False)
+        found.append(
+            Cause(
+                tuple(sorted(ranks)),
+                "Failed",
+                summary,
+                details=details,
+                can_be_expected=False,
+                is_unexpected_pass=summary.startswith(_UNEXPECTED_PASSES),
+            )
+        )
+    return sorted(found, key=lambda cause: cause.is_unexpected_pass)
