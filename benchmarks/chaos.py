@@ -15,7 +15,7 @@ import psutil
 from processes import DISTTEST, PROGRAMS
 from programs.chaos_plan import KINDS_BY_FAULT, Trial, trials
 
-from disttest._processes import adopt_orphans
+from disttest._platform.processes import adopt_orphans
 
 
 @contextlib.contextmanager

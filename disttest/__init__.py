@@ -9,7 +9,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from disttest import errors as errors
-from disttest._context import World as World
+from disttest._config.process_context import World as World
 
 if TYPE_CHECKING:
     from disttest import faults as faults

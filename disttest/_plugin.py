@@ -6,21 +6,22 @@ import os
 
 import pytest
 
-from disttest import _context, _options
+from disttest._config import process_context
+from disttest._config.options import OPTIONS, PLUGIN_PREFIX, Options
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("disttest", "tests on the ranks of a torch.distributed group")
-    for option in _options.OPTIONS:
-        group.addoption(_options.PLUGIN_PREFIX + option.name, **option.argparse_keywords)
+    for option in OPTIONS:
+        group.addoption(PLUGIN_PREFIX + option.name, **option.argparse_keywords)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     try:
-        options = _options.Options.read(config.option)
+        options = Options.read(config.option)
     except ValueError as error:
         raise pytest.UsageError(error) from None
-    _context.current.seed = options.seed
+    process_context.current.seed = options.seed
     if options.accept:
         os.environ["EXPECTTEST_ACCEPT"] = "1"
     for line in (
@@ -29,21 +30,21 @@ def pytest_configure(config: pytest.Config) -> None:
         "single_process: disttest runs this test once, with no process group",
     ):
         config.addinivalue_line("markers", line)
-    if not config.pluginmanager.has_plugin(_context.RANK_PLUGIN):
+    if not config.pluginmanager.has_plugin(process_context.RANK_PLUGIN):
         from disttest._controller.scheduler import Scheduler
-        from disttest._controller.summary import Summary
+        from disttest._report.summary import Summary
 
         config.pluginmanager.register(Scheduler(config, options), "disttest-scheduler")
         config.pluginmanager.register(Summary(), "disttest-summary")
 
 
 @pytest.fixture
-def world() -> _context.World:
+def world() -> process_context.World:
     """This rank's rank, size, backend, device and phase, and a tmp_path that all ranks share."""
-    if _context.current.world is None:
+    if process_context.current.world is None:
         pytest.fail(
             "`world` exists only in a test that runs on ranks. Name the fixture in the test's "
             "arguments or mark the test `distributed`, and do not mark it `single_process`",
             pytrace=False,
         )
-    return _context.current.world()
+    return process_context.current.world()

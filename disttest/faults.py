@@ -11,7 +11,8 @@ import math
 import sys
 from typing import Literal
 
-from disttest import _context, _frames
+from disttest._config import process_context
+from disttest._platform import frames
 from disttest._protocol.events import Fault
 from disttest.errors import ConfigurationError, InvalidArgument, RankOutOfBounds
 
@@ -42,13 +43,13 @@ def _plan(
     at_collective: int | None,
     seconds: float = 0,
 ) -> None:
-    inject = _context.current.inject
+    inject = process_context.current.inject
     if inject is None:
         raise ConfigurationError(
             f"faults.{kind} works only in a test that runs on ranks: "
             "give the test the `world` fixture"
         )
-    size = len(_context.current.rank_pids)
+    size = len(process_context.current.rank_pids)
     if type(rank) is not int:
         raise InvalidArgument("rank", f"got {rank!r}", "one rank, as a whole number")
     if not 0 <= rank < size:
@@ -57,4 +58,4 @@ def _plan(
         raise InvalidArgument(
             "at_collective", f"got {at_collective!r}", "a whole number from 1, or None for at once"
         )
-    inject(Fault(kind, rank, at_collective, seconds, _frames.site_of(sys._getframe())))
+    inject(Fault(kind, rank, at_collective, seconds, frames.site_of(sys._getframe())))

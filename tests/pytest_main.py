@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from disttest._bazel import LAUNCHER_ONLY_VARIABLES, BazelEnvironment
+from disttest._config.bazel import LAUNCHER_ONLY_VARIABLES, BazelEnvironment
 
 if __name__ == "__main__":
     bazel = BazelEnvironment.read()

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import pytest
 
-from disttest import _context
-from disttest._controller.agenda import Agenda, can_share_gang
-from disttest._controller.plans import PLAN, Plan, Shape
+from disttest._config import process_context
+from disttest._config.options import Options
+from disttest._controller.lookahead import Lookahead, can_share_gang
+from disttest._controller.plans import PLAN, GangSpec, Plan
 from disttest._controller.pool import LEAST_START_TIMEOUT, Pool
 from disttest._diagnosis import causes
 from disttest._diagnosis.records import Rules
 from disttest._diagnosis.verdict import Verdict, failure
-from disttest._options import Options
+from disttest._platform.scratch import remove_tree
 from disttest._protocol import commands
-from disttest._zygote.scratch import remove_tree
 
 # A gang that cannot start is given one more chance, with the next test.
 _START_ATTEMPTS = 2
@@ -53,15 +53,15 @@ class Attempts:
         self._collected: set[Path] = set()
         self._tests_on_gang = 0
         self._last_gang_broke = False
-        self._failed_starts: collections.Counter[Shape] = collections.Counter()
-        self._obstacles: dict[tuple[Shape, Path | None], Result] = {}
+        self._failed_starts: collections.Counter[GangSpec] = collections.Counter()
+        self._obstacles: dict[tuple[GangSpec, Path | None], Result] = {}
 
-    def run(self, item: pytest.Item, successor: pytest.Item | None, agenda: Agenda) -> Result:
-        policies = _context.retry_policies(item)
+    def run(self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead) -> Result:
+        policies = process_context.retry_policies(item)
         tries = [1] * len(policies)
         retries: list[str] = []
         while True:
-            result = self._run_phases(item, successor, agenda)
+            result = self._run_phases(item, successor, lookahead)
             index = _policy_to_apply(result, policies, tries)
             if index is None:
                 result.retries[:0] = retries
@@ -72,13 +72,13 @@ class Attempts:
             self._pool.tidy()
 
     def _run_phases(
-        self, item: pytest.Item, successor: pytest.Item | None, agenda: Agenda
+        self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead
     ) -> Result:
         plan = item.stash[PLAN]
         shared_folder = self._pool.new_folder("test")
-        shapes = [plan.shape._replace(size=size) for size in plan.phases] or [plan.shape]
-        for phase, shape in enumerate(shapes):
-            if obstacle := self._make_ready(shape, item, agenda):
+        specs = [plan.spec._replace(size=size) for size in plan.phases] or [plan.spec]
+        for phase, spec in enumerate(specs):
+            if obstacle := self._make_ready(spec, item, lookahead):
                 result = dataclasses.replace(obstacle, retries=[], notes=[])
                 obstacle.reported_under = obstacle.reported_under or item.nodeid
                 break
@@ -88,7 +88,7 @@ class Attempts:
             is_early = verdict.causes and all(cause.is_unexpected_pass for cause in verdict.causes)
             if (verdict.outcome != "passed" and not is_early) or result.closing:
                 if plan.phases:
-                    result.notes.append(f"this was phase {phase}, on {shape.size} ranks")
+                    result.notes.append(f"this was phase {phase}, on {spec.size} ranks")
                 break
         if shared_folder.exists():
             remove_tree(shared_folder)
@@ -127,26 +127,26 @@ class Attempts:
             and self._tests_on_gang != self._options.recycle_after
         )
 
-    def _make_ready(self, shape: Shape, item: pytest.Item, agenda: Agenda) -> Result | None:
+    def _make_ready(self, spec: GangSpec, item: pytest.Item, lookahead: Lookahead) -> Result | None:
         """Returns what keeps the test from running, if anything does."""
         pool, obstacles = self._pool, self._obstacles
-        while not (known := obstacles.get((shape, None)) or obstacles.get((shape, item.path))):
-            if pool.identity == shape and item.path in self._collected:
+        while not (known := obstacles.get((spec, None)) or obstacles.get((spec, item.path))):
+            if pool.identity == spec and item.path in self._collected:
                 return None
-            if failed := self._start(shape):
+            if failed := self._start(spec):
                 return failed
             # As in pytest, all files are imported before any fixture can affect an import.
             most = _FILES_AFTER_A_FAILURE if self._last_gang_broke else None
-            for path in agenda.files_for_gang(item, most):
-                if (shape, path) in obstacles:
+            for path in lookahead.files_for_gang(item, most):
+                if (spec, path) in obstacles:
                     continue
-                verdict = self._collect(shape, path)
+                verdict = self._collect(spec, path)
                 if verdict.stops_run:
                     return Result(verdict, reached_test=False)
                 if verdict.outcome == "passed":
                     self._collected.add(path)
                     continue
-                obstacles[shape, path] = Result(verdict, reached_test=False)
+                obstacles[spec, path] = Result(verdict, reached_test=False)
                 if verdict.outcome == "failed":
                     pool.discard()
                     break
@@ -154,21 +154,21 @@ class Attempts:
             pool.discard()
         return known
 
-    def _start(self, shape: Shape) -> Result | None:
+    def _start(self, spec: GangSpec) -> Result | None:
         self._collected, self._tests_on_gang = set(), 0
-        verdict = self._pool.start(shape)
+        verdict = self._pool.start(spec)
         if verdict.outcome == "passed":
-            self._pool.identity = shape
-            del self._failed_starts[shape]
+            self._pool.identity = spec
+            del self._failed_starts[spec]
             return None
-        self._failed_starts[shape] += 1
+        self._failed_starts[spec] += 1
         result = Result(verdict, reached_test=False)
-        if self._failed_starts[shape] >= _START_ATTEMPTS:
-            self._obstacles[shape, None] = result
+        if self._failed_starts[spec] >= _START_ATTEMPTS:
+            self._obstacles[spec, None] = result
         return result
 
-    def _collect(self, shape: Shape, path: Path) -> Verdict:
-        command = commands.Collect(path, self._collection_variables if shape.single_process else {})
+    def _collect(self, spec: GangSpec, path: Path) -> Verdict:
+        command = commands.Collect(path, self._collection_variables if spec.single_process else {})
         timeout = max(self._options.case_timeout, LEAST_START_TIMEOUT)
         verdict = self._pool.step(lambda _: command, Rules(f"the import of {path.name}", timeout))
         self._pool.forget_output(verdict)
@@ -183,7 +183,7 @@ def _key(item: pytest.Item) -> commands.NodeKey:
 
 
 def _policy_to_apply(
-    result: Result, policies: tuple[_context.RetryPolicy, ...], tries: list[int]
+    result: Result, policies: tuple[process_context.RetryPolicy, ...], tries: list[int]
 ) -> int | None:
     verdict = result.verdict
     is_final = verdict.stops_run or verdict.xfail_reason is not None or not result.reached_test

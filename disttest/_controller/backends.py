@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from disttest import _backend_names
-from disttest._controller.plans import Shape
-from disttest._gpu import devices, placement
+from disttest._config import backend_names
+from disttest._controller.plans import GangSpec
+from disttest._platform.gpu import devices, placement
 
 
 class Obstacle(NamedTuple):
@@ -25,22 +25,22 @@ class Backends:
     def gpus(self) -> list[str]:
         return devices.visible()
 
-    def gpus_needed(self, shape: Shape) -> int:
-        if not _backend_names.uses_gpus(shape.backend):
+    def gpus_needed(self, spec: GangSpec) -> int:
+        if not backend_names.uses_gpus(spec.backend):
             return 0
-        return placement.devices_needed(shape.size, len(self.gpus), self._share_gpu)
+        return placement.devices_needed(spec.size, len(self.gpus), self._share_gpu)
 
-    def obstacle(self, shape: Shape) -> Obstacle | None:
-        if (needed := self.gpus_needed(shape)) and needed > len(self.gpus):
-            message = placement.shortage(shape.backend, needed, len(self.gpus))
-            unbuilt = _unbuilt(shape.backend)
+    def obstacle(self, spec: GangSpec) -> Obstacle | None:
+        if (needed := self.gpus_needed(spec)) and needed > len(self.gpus):
+            message = placement.shortage(spec.backend, needed, len(self.gpus))
+            unbuilt = _unbuilt(spec.backend)
             also = f". Also, {unbuilt.message}" if unbuilt else ""
             return Obstacle(message + also, is_infrastructure=True)
-        return _unbuilt(shape.backend)
+        return _unbuilt(spec.backend)
 
-    def refusal_to_share(self, shape: Shape) -> str | None:
-        if shape.own_gpus and 0 < (count := self.gpus_needed(shape)) < shape.size:
-            return f"needs a GPU for each of its {shape.size} ranks, but they would share {count}"
+    def refusal_to_share(self, spec: GangSpec) -> str | None:
+        if spec.own_gpus and 0 < (count := self.gpus_needed(spec)) < spec.size:
+            return f"needs a GPU for each of its {spec.size} ranks, but they would share {count}"
         return None
 
 
@@ -52,7 +52,7 @@ def _unbuilt(backend: str) -> Obstacle | None:
     import torch.distributed as dist
 
     known = [name for name in dist.Backend.backend_list if name != "undefined"]
-    for name in _backend_names.parts(backend):
+    for name in backend_names.parts(backend):
         if name not in known:
             built = [each for each in known if dist.is_backend_available(each)]
             return Obstacle(
@@ -65,7 +65,7 @@ def _unbuilt(backend: str) -> Obstacle | None:
                 f"backend {name} is not built into torch {torch.__version__}. Install a build "
                 "that has it (under Bazel, pass --config=gpu), or use another backend"
             )
-    if _backend_names.uses_gpus(backend) and not torch.backends.cuda.is_built():
+    if backend_names.uses_gpus(backend) and not torch.backends.cuda.is_built():
         return Obstacle(
             f"backend {backend} needs CUDA, which is not built into torch {torch.__version__}. "
             "Install a CUDA build (under Bazel, pass --config=gpu), or use the gloo backend"

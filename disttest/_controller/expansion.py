@@ -29,9 +29,9 @@ def _copy_for(item: pytest.Item, plan: Plan) -> pytest.Item:
     clone.user_properties = []
     clone.keywords = type(item.keywords)(clone)  # type: ignore[call-arg]
     clone.keywords.update(item.keywords._markers)  # type: ignore[attr-defined]
-    if plan.shape.single_process:
+    if plan.spec.single_process:
         return clone
-    combination = plan.shape.name
+    combination = plan.spec.name
     is_parametrized = item.name.endswith("]")
 
     def named(text: str) -> str:

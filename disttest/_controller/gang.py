@@ -10,7 +10,7 @@ from pathlib import Path
 
 from disttest._controller.held_store import HeldStore
 from disttest._controller.output import RankOutput
-from disttest._diagnosis.ledger import Ledger
+from disttest._diagnosis.history import CallHistory
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
 from disttest._protocol.journal import Journal
@@ -35,7 +35,7 @@ class Gang:
         self.folder = folder
         self.size = size
         self.members: list[Member] = []
-        self.ledger = Ledger(size)
+        self.history = CallHistory(size)
         self.store = HeldStore()
         self._zygote = zygote
         self._live_output = live_output
@@ -91,7 +91,7 @@ class Gang:
 
     def read_journals(self) -> bool:
         """Returns whether any rank has issued something new."""
-        news = [self.ledger.read(rank, member.journal) for rank, member in enumerate(self.members)]
+        news = [self.history.read(rank, member.journal) for rank, member in enumerate(self.members)]
         return any(news)
 
     def end(self) -> None:
@@ -109,7 +109,7 @@ class Gang:
         channel = self.members[rank].channel
         for event in channel.drain():
             if isinstance(event, events.Described):
-                self.ledger.describe(rank, event.number, event.call)
+                self.history.describe(rank, event.number, event.call)
             else:
                 yield rank, event
         if channel.at_end and self._ranks_by_fd.pop(channel.fileno(), None) is not None:

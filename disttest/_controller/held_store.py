@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 
-from disttest._environment import LOOPBACK
+from disttest._config.environment import LOOPBACK
 
 
 class HeldStore:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from disttest._processes import STOP_SIGNALS
+from disttest._platform.processes import STOP_SIGNALS
 
 # One Ctrl-C arrives twice: from the terminal, and passed on by the launcher.
 _ECHO_SECONDS = 3.0

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from disttest import _context
-from disttest._options import LARGEST_WORLD, Options
+from disttest._config import process_context
+from disttest._config.options import LARGEST_WORLD, Options
 
 DEFAULT_BACKEND = "gloo"
 DEFAULT_WORLD_SIZE = 2
 
 
-class Shape(NamedTuple):
-    """Tests of one shape can share a gang."""
+class GangSpec(NamedTuple):
+    """Tests of one spec can share a gang."""
 
     backend: str
     size: int
@@ -36,7 +36,7 @@ class Shape(NamedTuple):
 class Plan:
     nodeid: str
     """As the ranks know the test: without the combination."""
-    shape: Shape
+    spec: GangSpec
     timeout: float
     fresh: bool = False
     phases: tuple[int, ...] = ()
@@ -52,7 +52,7 @@ class Plan:
 
     @property
     def has_gang_to_itself(self) -> bool:
-        return self.fresh or bool(self.phases) or not self.shape.init
+        return self.fresh or bool(self.phases) or not self.spec.init
 
 
 PLAN = pytest.StashKey[Plan]()
@@ -91,7 +91,7 @@ class Planner:
         self._options = options
         self._takes_all = takes_all
         backend = (*options.backends, DEFAULT_BACKEND)[0]
-        self.first_shape = Shape(backend, (*options.world_sizes, DEFAULT_WORLD_SIZE)[0])
+        self.first_spec = GangSpec(backend, (*options.world_sizes, DEFAULT_WORLD_SIZE)[0])
 
     def plans(self, item: pytest.Item, single_process: bool = False) -> list[Plan]:
         """None for a test that pytest runs as it always has."""
@@ -100,7 +100,7 @@ class Planner:
         single_process |= item.get_closest_marker("single_process") is not None
         if not self._takes_all and (single_process or not self._asks_for_ranks(item, marks)):
             return []
-        plan = Plan(item.nodeid, self.first_shape, self._options.case_timeout)
+        plan = Plan(item.nodeid, self.first_spec, self._options.case_timeout)
         given = marker_arguments(item)
         if problem := _problem(marks, given):
             return [dataclasses.replace(plan, error=f"@pytest.mark.distributed: {problem}")]
@@ -112,7 +112,7 @@ class Planner:
             check_collectives=given.get("check_collectives", True),
         )
         if single_process:
-            return [dataclasses.replace(plan, shape=plan.shape._replace(single_process=True))]
+            return [dataclasses.replace(plan, spec=plan.spec._replace(single_process=True))]
         return self._combinations(plan, given)
 
     def _combinations(self, plan: Plan, given: dict[str, Any]) -> list[Plan]:
@@ -138,14 +138,14 @@ class Planner:
                 reason = f"needs world size {_either(sizes)}, not {size}"
             elif size < least:
                 reason = f"needs world size {least} or more, not {size}"
-            shape = Shape(
+            spec = GangSpec(
                 backend, size, False, given.get("init", True), given.get("own_gpus", False)
             )
-            plans.append(dataclasses.replace(plan, shape=shape, skip_reason=reason))
+            plans.append(dataclasses.replace(plan, spec=spec, skip_reason=reason))
         return plans
 
     def _asks_for_ranks(self, item: pytest.Item, marks: list[pytest.Mark]) -> bool:
-        if getattr(getattr(item, "cls", None), _context.RUNS_ON_RANKS_ATTRIBUTE, False):
+        if getattr(getattr(item, "cls", None), process_context.RUNS_ON_RANKS_ATTRIBUTE, False):
             return True
         if "world" in getattr(item, "fixturenames", ()) and _uses_our_world(item):
             return True

@@ -10,21 +10,22 @@ from pathlib import Path
 
 import pytest
 
-from disttest import _backend_names, _coverage, _environment
+from disttest._config import backend_names, environment
+from disttest._config.options import Options
 from disttest._controller import backends
 from disttest._controller.gang import Gang
 from disttest._controller.interrupts import Interrupts
-from disttest._controller.plans import Shape
+from disttest._controller.plans import GangSpec
 from disttest._controller.step import Step
 from disttest._controller.terminal import TerminalQueue
 from disttest._diagnosis.records import Rules
 from disttest._diagnosis.verdict import Verdict
-from disttest._gpu.leases import Lease
-from disttest._gpu.placement import Placement
-from disttest._options import Options
+from disttest._platform import rank_coverage
+from disttest._platform.gpu.leases import Lease
+from disttest._platform.gpu.placement import Placement
+from disttest._platform.scratch import remove_tree
 from disttest._protocol import commands
 from disttest._zygote.client import ZYGOTE, Zygote
-from disttest._zygote.scratch import remove_tree
 
 ABSL_FLAGS = pytest.StashKey[tuple[str, ...]]()
 # A short --case-timeout is meant for tests: imports and fixtures' teardown get at least these.
@@ -67,29 +68,29 @@ class Pool:
         """Not created yet."""
         return self.zygote.scratch.root / f"{kind}-{next(self._numbers)}"
 
-    def start(self, shape: Shape, whole_environment: Mapping[str, str] | None = None) -> Verdict:
+    def start(self, spec: GangSpec, whole_environment: Mapping[str, str] | None = None) -> Verdict:
         """With `whole_environment` the ranks get that and no group, as torch's cases expect."""
         self.discard()
-        self.placement = placement = self._place(shape)
+        self.placement = placement = self._place(spec)
         self.zygote.import_modules(self._modules_seen)
-        self._single_process = shape.single_process
+        self._single_process = spec.single_process
         is_live = self._config.getoption("capture", "fd") in ("no", "tee-sys")
         is_live |= self._config.getoption("setupshow", False)
-        size = 1 if shape.single_process else shape.size
+        size = 1 if spec.single_process else spec.size
         self.gang = gang = Gang(self.zygote, self.new_folder("gang"), size, is_live)
-        is_ours = whole_environment is None and not shape.single_process
-        coverage = _coverage.current_options()
+        is_ours = whole_environment is None and not spec.single_process
+        coverage = rank_coverage.current_options()
 
         def order_for(rank: int, files: commands.RankFiles) -> commands.Fork:
             variables = dict(whole_environment or {})
             if is_ours:
-                variables |= _environment.rank_variables(rank, size, gang.store.port)
+                variables |= environment.rank_variables(rank, size, gang.store.port)
                 variables |= placement.variables(rank) if placement else {}
-                variables |= {} if shape.init else {_environment.AGENT_STORE_VARIABLE: "True"}
+                variables |= {} if spec.init else {environment.AGENT_STORE_VARIABLE: "True"}
             elif placement:
                 variables["CUDA_VISIBLE_DEVICES"] = ",".join(placement.devices)
             return commands.Fork(
-                None if shape.single_process else rank,
+                None if spec.single_process else rank,
                 size,
                 files,
                 variables,
@@ -104,9 +105,9 @@ class Pool:
         return self.step(
             lambda rank: commands.Start(
                 pids=tuple(member.pid for member in gang.members),
-                backend=shape.backend,
-                torch_backend=_backend_names.torch_name(shape.backend)
-                if is_ours and shape.init
+                backend=spec.backend,
+                torch_backend=backend_names.torch_name(spec.backend)
+                if is_ours and spec.init
                 else None,
                 store_file=gang.folder / "store",
                 gpu=placement.index(rank) if placement and is_ours else None,
@@ -169,15 +170,15 @@ class Pool:
             self._lease.release()
             self._lease = None
 
-    def _place(self, shape: Shape) -> Placement | None:
-        count = self.backends.gpus_needed(shape)
+    def _place(self, spec: GangSpec) -> Placement | None:
+        count = self.backends.gpus_needed(spec)
         if self._lease is not None and len(self._lease.devices) != count:
             self.release_gpus()  # Waiting while holding devices could deadlock.
         if count == 0:
             return None
         if self._lease is None:
             self._lease = Lease(self.backends.gpus, count, self._while_waiting(count))
-        return Placement(self._lease.devices, shape.size)
+        return Placement(self._lease.devices, spec.size)
 
     def _while_waiting(self, count: int) -> Callable[[], None]:
         calls = itertools.count()

@@ -13,18 +13,18 @@ from typing import Any, Literal
 
 import pytest
 
-from disttest import _backend_names, _context
-from disttest._bazel import BazelEnvironment
-from disttest._controller.artifacts import DEFAULT_FOLDER, Artifacts
+from disttest._config import backend_names, process_context
+from disttest._config.bazel import BazelEnvironment
+from disttest._config.options import DEFAULT_TIMEOUT, PLUGIN_PREFIX, Options
 from disttest._controller.attempts import Result
-from disttest._controller.explanation import Explanation
 from disttest._controller.plans import PLAN
 from disttest._controller.pool import ABSL_FLAGS
 from disttest._diagnosis import causes, wording
 from disttest._diagnosis.verdict import Verdict
-from disttest._gpu.placement import shared_memory_note
-from disttest._options import DEFAULT_TIMEOUT, PLUGIN_PREFIX, Options
+from disttest._platform.gpu.placement import shared_memory_note
 from disttest._protocol import events
+from disttest._report.artifacts import DEFAULT_FOLDER, Artifacts
+from disttest._report.explanation import Explanation
 
 _When = Literal["setup", "call", "teardown"]
 _Outcome = Literal["passed", "failed", "skipped"]
@@ -89,7 +89,7 @@ class Reporter:
         explanation = Explanation(self._config, verdict)
         text = str(explanation.representation())
         outputs = "".join(record.output for record in verdict.records)
-        uses_nccl = PLAN in item.stash and "nccl" in item.stash[PLAN].shape.backend
+        uses_nccl = PLAN in item.stash and "nccl" in item.stash[PLAN].spec.backend
         is_backend_fault = any(cause.kind == "BackendError" for cause in verdict.causes)
         shortage = shared_memory_note(text + outputs) if uses_nccl and is_backend_fault else None
         lines = [f"Note: {note}" for note in (*notes, shortage) if note]
@@ -181,21 +181,21 @@ class Reporter:
     def _rerun_command(self, item: pytest.Item) -> str:
         options, plan = self._options, item.stash.get(PLAN, None)
         settings: dict[str, object] = {}
-        if options.seed != _context.DEFAULT_SEED:
+        if options.seed != process_context.DEFAULT_SEED:
             settings["seed"] = options.seed
         if self._bazel.target is not None:
             extra = [f"--test_arg=--{name}={value}" for name, value in settings.items()]
-            gpu = ["--config=gpu"] if plan and _backend_names.uses_gpus(plan.shape.backend) else []
+            gpu = ["--config=gpu"] if plan and backend_names.uses_gpus(plan.spec.backend) else []
             return shlex.join(
                 ["bazel", "test", *gpu, self._bazel.target, f"--test_filter={item.nodeid}", *extra]
             )
         if options.backends:
-            settings["backend"] = plan.shape.backend if plan else options.backends[0]
+            settings["backend"] = plan.spec.backend if plan else options.backends[0]
         if options.world_sizes:
-            settings["world-size"] = plan.shape.size if plan else options.world_sizes[0]
+            settings["world-size"] = plan.spec.size if plan else options.world_sizes[0]
         if options.case_timeout != DEFAULT_TIMEOUT:
             settings["case-timeout"] = f"{options.case_timeout:g}"
-        is_launcher = self._config.pluginmanager.has_plugin(_context.LAUNCHER_PLUGIN)
+        is_launcher = self._config.pluginmanager.has_plugin(process_context.LAUNCHER_PLUGIN)
         program, prefix = ("disttest", "--") if is_launcher else ("pytest", PLUGIN_PREFIX)
         flags = [f"{prefix}{name}={value}" for name, value in settings.items()]
         switches = {"single-process": options.single_process, "share-gpu": options.share_gpu}

@@ -11,18 +11,18 @@ from typing import NoReturn
 import pytest
 from _pytest.junitxml import xml_key
 
-from disttest._bazel import BazelEnvironment
-from disttest._controller import expansion, foresight
-from disttest._controller.agenda import Agenda
+from disttest._config.bazel import BazelEnvironment
+from disttest._config.options import Options
+from disttest._controller import expansion, import_prediction
 from disttest._controller.attempts import Attempts, Result
 from disttest._controller.interrupts import INTERRUPTS, Interrupts
-from disttest._controller.plans import PLAN, Shape
+from disttest._controller.lookahead import Lookahead
+from disttest._controller.plans import PLAN, GangSpec
 from disttest._controller.pool import Pool
 from disttest._controller.reporting import Reporter
-from disttest._controller.summary import RETRIES_PROPERTY, SHARED_GPU_PROPERTY
-from disttest._gpu.leases import LeaseError
-from disttest._options import Options
+from disttest._platform.gpu.leases import LeaseError
 from disttest._protocol.commands import NodeKey
+from disttest._report.summary import RETRIES_PROPERTY, SHARED_GPU_PROPERTY
 from disttest._zygote.client import ZygoteLost
 
 
@@ -33,63 +33,63 @@ class Runner:
         self,
         config: pytest.Config,
         options: Options,
-        first_shape: Shape,
+        first_spec: GangSpec,
         children: Mapping[NodeKey, frozenset[str]],
         collection_variables: Mapping[str, str],
     ) -> None:
         self._config = config
         self._options = options
-        self._first_shape = first_shape
+        self._first_spec = first_spec
         self._bazel = BazelEnvironment.read()
         self._interrupts = config.stash.setdefault(INTERRUPTS, Interrupts())
         self._pool = Pool(config, options, self._interrupts)
         self._attempts = Attempts(self._pool, options, children, collection_variables)
         self._reporter = Reporter(config, options)
-        self._agenda = Agenda((), is_certain=False)
+        self._lookahead = Lookahead((), is_certain=False)
         self._adopts_torch_cases = False
         config.pluginmanager.register(self, "disttest-runner")
 
     def adopt_torch_cases(self) -> None:
         if not self._adopts_torch_cases:
-            from disttest._compat.supervisor import Supervisor
+            from disttest._controller.torch_cases import Supervisor
 
             self._adopts_torch_cases = True
             supervisor = Supervisor(
-                self._pool, self._reporter, self._interrupts, self._options, self._first_shape
+                self._pool, self._reporter, self._interrupts, self._options, self._first_spec
             )
             self._config.pluginmanager.register(supervisor)
 
     def prepare(self, items: Sequence[pytest.Item]) -> None:
         """Refuses a backend that the options name and this machine lacks; skips a marker's."""
-        self._agenda = Agenda(items, is_certain=not hasattr(self._config, "workerinput"))
-        items_by_shape = collections.defaultdict(list)
+        self._lookahead = Lookahead(items, is_certain=not hasattr(self._config, "workerinput"))
+        items_by_spec = collections.defaultdict(list)
         for item in items:
             if PLAN in item.stash and item.stash[PLAN].needs_ranks:
-                items_by_shape[item.stash[PLAN].shape].append(item)
+                items_by_spec[item.stash[PLAN].spec].append(item)
         backends = self._pool.backends
         for backend in self._options.backends:
-            self._refuse_if_unfit(self._first_shape._replace(backend=backend, size=1))
-        for shape, alike in items_by_shape.items():
+            self._refuse_if_unfit(self._first_spec._replace(backend=backend, size=1))
+        for spec, alike in items_by_spec.items():
             if self._options.backends:
-                self._refuse_if_unfit(shape)
-            obstacle = backends.obstacle(shape)
+                self._refuse_if_unfit(spec)
+            obstacle = backends.obstacle(spec)
             if obstacle and obstacle.is_unknown:
                 raise pytest.UsageError(f"{alike[0].nodeid}: {obstacle.message}")
-            if reason := obstacle.message if obstacle else backends.refusal_to_share(shape):
+            if reason := obstacle.message if obstacle else backends.refusal_to_share(spec):
                 for item in alike:
                     expansion.amend(item, skip_reason=reason)
         will_run = [i for i in items if PLAN not in i.stash or i.stash[PLAN].needs_ranks]
         if not self._adopts_torch_cases:
             will_run = [item for item in will_run if PLAN in item.stash]
         if will_run:
-            self._pool.zygote.import_modules(foresight.lazy_imports(will_run))
+            self._pool.zygote.import_modules(import_prediction.lazy_imports(will_run))
 
     def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         hooks = item.ihook
         hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         with self._interrupts.deferred():
             if item.stash[PLAN].needs_ranks:
-                reports = self._run_on_ranks(item, self._agenda.next_on_ranks(nextitem))
+                reports = self._run_on_ranks(item, self._lookahead.next_on_ranks(nextitem))
             else:
                 reports = self._reporter.without_ranks(item)
             _tear_down_local_fixtures(item, nextitem, reports[-1])
@@ -115,7 +115,7 @@ class Runner:
     ) -> list[pytest.TestReport]:
         start = time.time()
         try:
-            result = self._attempts.run(item, successor, self._agenda)
+            result = self._attempts.run(item, successor, self._lookahead)
         except (ZygoteLost, LeaseError) as error:
             self._stop_for_infrastructure("launcher", str(error))
         properties = self._annotate(item, result)
@@ -132,7 +132,7 @@ class Runner:
         """Adds to the result's notes, and returns the same as JUnit properties."""
         properties: list[tuple[str, object]] = []
         placement = self._pool.placement
-        if placement and placement.note and not item.stash[PLAN].shape.single_process:
+        if placement and placement.note and not item.stash[PLAN].spec.single_process:
             result.notes.append(placement.note)
             properties.append((SHARED_GPU_PROPERTY, placement.note))
         if result.retries:
@@ -147,8 +147,8 @@ class Runner:
                 self._bazel.warn(f"Passed on retry: {item.nodeid} {text}")
         return properties
 
-    def _refuse_if_unfit(self, shape: Shape) -> None:
-        if obstacle := self._pool.backends.obstacle(shape):
+    def _refuse_if_unfit(self, spec: GangSpec) -> None:
+        if obstacle := self._pool.backends.obstacle(spec):
             if obstacle.is_infrastructure:
                 self._stop_for_infrastructure("gpu", obstacle.message)
             raise pytest.UsageError(obstacle.message)

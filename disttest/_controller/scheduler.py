@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, TypeGuard
 
 import pytest
 
-from disttest import _context, _environment
-from disttest._compat import recognition
-from disttest._controller import expansion
+from disttest._config import environment, process_context
+from disttest._config.options import Options
+from disttest._controller import expansion, torch_classes
 from disttest._controller.plans import PLAN, Planner
-from disttest._options import Options
 from disttest._protocol.commands import NodeKey
 
 if TYPE_CHECKING:
@@ -30,12 +29,12 @@ class Scheduler:
     def __init__(self, config: pytest.Config, options: Options) -> None:
         self._config = config
         self._options = options
-        self._takes_all = config.pluginmanager.has_plugin(_context.LAUNCHER_PLUGIN)
+        self._takes_all = config.pluginmanager.has_plugin(process_context.LAUNCHER_PLUGIN)
         self._planner = Planner(config, options, self._takes_all)
         self._children: dict[NodeKey, frozenset[str]] = {}
         self._variables: dict[str, str] = {}
         if (self._takes_all or options.any_given) and not options.single_process:
-            self._variables = _environment.rank_variables(0, self._planner.first_shape.size, 0)
+            self._variables = environment.rank_variables(0, self._planner.first_spec.size, 0)
         self._runner: Runner | None = None
 
     def pytest_report_header(self) -> str | None:
@@ -44,7 +43,7 @@ class Scheduler:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:
-        with _environment.variables_set(self._variables):
+        with environment.variables_set(self._variables):
             return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -66,7 +65,7 @@ class Scheduler:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, obj: object) -> None:
-        if self._takes_all and recognition.runs_its_own_ranks(obj):
+        if self._takes_all and torch_classes.runs_its_own_ranks(obj):
             self._get_runner().adopt_torch_cases()
 
     @pytest.hookimpl(trylast=True)
@@ -113,9 +112,9 @@ class Scheduler:
 
     def _expand(self, item: pytest.Item) -> list[pytest.Item]:
         case = getattr(item, "cls", None)
-        if PLAN in item.stash or (self._takes_all and recognition.runs_its_own_ranks(case)):
+        if PLAN in item.stash or (self._takes_all and torch_classes.runs_its_own_ranks(case)):
             return [item]
-        plans = self._planner.plans(item, recognition.needs_single_process(case))
+        plans = self._planner.plans(item, torch_classes.needs_single_process(case))
         return expansion.expand(item, plans)
 
     def _apply_late_marks(
@@ -143,7 +142,7 @@ class Scheduler:
             self._runner = Runner(
                 self._config,
                 self._options,
-                self._planner.first_shape,
+                self._planner.first_spec,
                 self._children,
                 self._variables,
             )
@@ -153,4 +152,4 @@ class Scheduler:
 def _neighbourhood(item: pytest.Item) -> object:
     """Tests of one combination run together, so that they can share a gang."""
     plan = item.stash.get(PLAN, None)
-    return plan and (plan.shape.name, plan.shape.single_process)
+    return plan and (plan.spec.name, plan.spec.single_process)

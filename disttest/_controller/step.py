@@ -10,7 +10,6 @@ from time import monotonic  # By name, or an ordinary test's mock would get the 
 
 import pytest
 
-from disttest import _processes
 from disttest._controller.gang import Gang
 from disttest._controller.interrupts import Interrupts
 from disttest._controller.terminal import TerminalQueue
@@ -25,6 +24,7 @@ from disttest._diagnosis.records import (
     TimedOut,
 )
 from disttest._diagnosis.verdict import Verdict, judge
+from disttest._platform import processes
 from disttest._protocol import commands, events
 
 _TICK = 0.25
@@ -56,7 +56,7 @@ class Step:
         self._victims: set[int] = set()
         self._failed_at: dict[int, float] = {}
         self._unanswered: set[int] = set()
-        self._earlier_sights: list[events.Sight | None] | None = None
+        self._earlier_sights: list[events.ProbeReply | None] | None = None
         self._next_look = monotonic() + _LOOK_INTERVAL
 
     def run(self, command_for: Callable[[int], object]) -> Verdict:
@@ -71,16 +71,16 @@ class Step:
         if isinstance(halt, TimedOut | Interrupted):
             self._take_last_look(halt)
         gang.read_journals()
-        matching = gang.ledger.matching() if is_failure else gang.ledger.discrepancies()
+        matching = gang.history.matching() if is_failure else gang.history.discrepancies()
         self._decided = True
         self._stop_unfinished(with_stacks=isinstance(halt, TimedOut | Interrupted))
         if is_failure:
             self._let_survivors_tear_down()
         self._read_files()
         rules = self._rules
-        if gang.ledger.has_gaps:
+        if gang.history.has_gaps:
             rules = dataclasses.replace(rules, check_collectives=False)
-        gang.ledger.start_over()
+        gang.history.start_over()
         verdict = judge(self._records, matching, rules, halt)
         if verdict.outcome == "failed" and not is_failure:
             self._let_survivors_tear_down()
@@ -124,10 +124,10 @@ class Step:
         if self._earlier_sights is not None and not self._unanswered:
             earlier, self._earlier_sights = self._earlier_sights, None
             self._next_look = now + _LOOK_INTERVAL
-            ledger = self._gang.ledger
-            if self._gang.read_journals() or ledger.has_gaps:
+            history = self._gang.history
+            if self._gang.read_journals() or history.has_gaps:
                 return False
-            return deadlock.is_deadlock(self._records, earlier, ledger.matching(), self._rules)
+            return deadlock.is_deadlock(self._records, earlier, history.matching(), self._rules)
         if now >= self._next_look and self._earlier_sights is None:
             if self._gang.read_journals():
                 self._next_look = now + _LOOK_INTERVAL
@@ -143,7 +143,7 @@ class Step:
             record.sight = None
         while self._interrupts.reason is None and not self._terminal.in_use:
             self._gang.read_journals()
-            waits = deadlock.waits(self._records, self._gang.ledger.matching(), True)
+            waits = deadlock.waits(self._records, self._gang.history.matching(), True)
             unsettled = [
                 record
                 for record in self._records
@@ -180,11 +180,11 @@ class Step:
     def _take_last_look(self, halt: TimedOut | Interrupted) -> None:
         if isinstance(halt, Interrupted):
             for record in self._records:  # The same signal went to the whole group.
-                if record.death and -record.death.code in _processes.STOP_SIGNALS:
+                if record.death and -record.death.code in processes.STOP_SIGNALS:
                     record.death = None
         running = [record for record in self._records if not self._is_done(record)]
         for record in running:
-            record.stopped_by_signal = _processes.state_of(self._pid(record)) in ("T", "t")
+            record.stopped_by_signal = processes.state_of(self._pid(record)) in ("T", "t")
         self._look([record for record in running if not record.stopped_by_signal])
         stopped = {record.rank for record in running if record.stopped_by_signal}
         self._pump_until(lambda: self._unanswered <= stopped, _ANSWER_LIMIT)
@@ -235,7 +235,7 @@ class Step:
         for record in records:
             if record.rank not in self._unanswered:
                 self._unanswered.add(record.rank)
-                self._gang.members[record.rank].probe.send(commands.Look())
+                self._gang.members[record.rank].probe.send(commands.Probe())
 
     def _pump_until(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = monotonic() + seconds
@@ -285,6 +285,6 @@ class Step:
                 record.planned.append(fault)
             case events.FaultFired(fault):
                 record.fired.append(fault)
-            case events.Sight() if record.rank in self._unanswered:
+            case events.ProbeReply() if record.rank in self._unanswered:
                 self._unanswered.remove(record.rank)
                 record.sight = dataclasses.replace(event, time=monotonic())

@@ -9,7 +9,7 @@ import unittest
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from disttest import _backend_names, _context
+from disttest._config import backend_names, process_context
 from disttest._decorators.arguments import require_count, require_name, require_plain_function
 
 if TYPE_CHECKING:
@@ -51,8 +51,8 @@ def skip_if_not_enough_gpus(min_gpus: int) -> Callable[[Callable[_P, _R]], Calla
 
 
 def _world_size() -> int:
-    if _context.current.rank_pids:
-        return len(_context.current.rank_pids)
+    if process_context.current.rank_pids:
+        return len(process_context.current.rank_pids)
     import torch.distributed as dist
 
     return dist.get_world_size() if dist.is_initialized() else 1
@@ -78,10 +78,10 @@ def skip_if_backend_missing(backend: str) -> Callable[[Callable[_P, _R]], Callab
     def check() -> None:
         import torch.distributed as dist
 
-        parts = _backend_names.parts(backend)
+        parts = backend_names.parts(backend)
         if not (dist.is_available() and all(map(dist.is_backend_available, parts))):
             raise unittest.SkipTest(f"needs the {backend} backend, which this torch does not have")
-        if _backend_names.uses_gpus(backend):
+        if backend_names.uses_gpus(backend):
             _skip_below_gpus(1)
 
     return _before_each_call("skip_if_backend_missing", check)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from disttest import _context
+from disttest._config import process_context
 from disttest._decorators.arguments import require_count, require_plain_function, wrong_type
 from disttest._decorators.outcomes import is_failure
 from disttest.errors import DistributedError
@@ -88,11 +88,11 @@ def _rerun_if(
     def decorate(func: Callable[_P, _R]) -> Callable[_P, _R]:
         require_plain_function("a rerun decorator", func)
         # One for each function: a helper that shares a test's decorator still retries in place.
-        policy = _context.RetryPolicy(lambda exc: is_failure(exc) and matches(exc), max_try)
+        policy = process_context.RetryPolicy(lambda exc: is_failure(exc) and matches(exc), max_try)
 
         @functools.wraps(func)
         def retrying(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            if policy in _context.current.gang_retries:
+            if policy in process_context.current.gang_retries:
                 # A retry by this rank alone would put the collectives out of step.
                 return func(*args, **kwargs)
             tries = itertools.count(1)
@@ -104,8 +104,8 @@ def _rerun_if(
                         raise
                     _announce(func, exc, tried, max_try)
 
-        inner = getattr(func, _context.RETRY_ATTRIBUTE, ())
-        setattr(retrying, _context.RETRY_ATTRIBUTE, (*inner, policy))
+        inner = getattr(func, process_context.RETRY_ATTRIBUTE, ())
+        setattr(retrying, process_context.RETRY_ATTRIBUTE, (*inner, policy))
         return retrying
 
     return decorate
@@ -117,5 +117,5 @@ def _announce(func: object, exc: BaseException, tried: int, max_try: int | None)
     first_line = str(exc).strip().partition("\n")[0]
     print(f"Retrying {name}: try {tried}{limit} raised {type(exc).__name__}: {first_line}")
     sys.stdout.flush()
-    if _context.current.on_retry is not None:
-        _context.current.on_retry(exc)
+    if process_context.current.on_retry is not None:
+        process_context.current.on_retry(exc)

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from disttest._diagnosis.matching import Issue, Matching, Meeting
+from disttest._diagnosis.matching import IssuedCall, MatchedCalls, Matching
 from disttest._diagnosis.records import RankRecord, Rules
 from disttest._protocol import events
 from disttest._protocol.calls import SEND, Call
@@ -44,7 +44,7 @@ def waits(
 
 def is_deadlock(
     records: Sequence[RankRecord],
-    earlier: Sequence[events.Sight | None],
+    earlier: Sequence[events.ProbeReply | None],
     matching: Matching,
     rules: Rules,
 ) -> bool:
@@ -76,18 +76,20 @@ def _has_left(record: RankRecord) -> bool:
     return bool(record.finished or record.death or record.has_failed or record.frozen_on_purpose)
 
 
-def _limit(call: Call, sight: events.Sight) -> float:
+def _limit(call: Call, sight: events.ProbeReply) -> float:
     of_group = sight.group_timeouts.get(call.group.name) if call.group else None
     limits = (sight.timeout, call.timeout, of_group)
     return min((limit for limit in limits if limit is not None), default=math.inf)
 
 
-def _is_garbled(meeting: Meeting, check_collectives: bool) -> bool:
+def _is_garbled(meeting: MatchedCalls, check_collectives: bool) -> bool:
     aspect = meeting.disagreement
     return aspect is not None and (check_collectives or aspect == "family")
 
 
-def _wait_for(issue: Issue, meeting: Meeting, check_collectives: bool, unsure: bool) -> Wait:
+def _wait_for(
+    issue: IssuedCall, meeting: MatchedCalls, check_collectives: bool, unsure: bool
+) -> Wait:
     garbled = _is_garbled(meeting, check_collectives)
     # In these, data may flow between the ranks that are present.
     partial = issue.call.root is not None or issue.call.family == "all_to_all"
@@ -98,8 +100,8 @@ def _wait_for(issue: Issue, meeting: Meeting, check_collectives: bool, unsure: b
 
 def _host_wait(
     rank: int,
-    sight: events.Sight,
-    sights: dict[int, events.Sight],
+    sight: events.ProbeReply,
+    sights: dict[int, events.ProbeReply],
     matching: Matching,
     check_collectives: bool,
 ) -> Wait | None:
@@ -118,7 +120,7 @@ def _host_wait(
     return None
 
 
-def _rendezvous_wait(call: Call, sights: dict[int, events.Sight]) -> Wait:
+def _rendezvous_wait(call: Call, sights: dict[int, events.ProbeReply]) -> Wait:
     group = call.group
     assert group is not None
 
@@ -135,11 +137,11 @@ def _rendezvous_wait(call: Call, sights: dict[int, events.Sight]) -> Wait:
 
 
 def _stream_waits(
-    matching: Matching, sights: dict[int, events.Sight], check_collectives: bool
+    matching: Matching, sights: dict[int, events.ProbeReply], check_collectives: bool
 ) -> dict[int, Wait]:
     """NCCL's calls return at once, so play the streams forward to see where each one sticks."""
     draining = {rank for rank, sight in sights.items() if sight.drains_gpu}
-    queues: dict[int, list[tuple[float, Issue, Meeting]]] = {}
+    queues: dict[int, list[tuple[float, IssuedCall, MatchedCalls]]] = {}
     for rank, issues in enumerate(matching.issues):
         drains = rank in draining
         # Work on one stream does not hold up another.
@@ -156,7 +158,7 @@ def _stream_waits(
                 queue.append((math.inf, *found))
         queues[rank] = sorted(queue, key=lambda entry: entry[0], reverse=True)
 
-    def missing(meeting: Meeting) -> tuple[int, ...]:
+    def missing(meeting: MatchedCalls) -> tuple[int, ...]:
         behind = (
             part.rank
             for part in meeting.parts
@@ -164,7 +166,7 @@ def _stream_waits(
         )
         return (*meeting.absent, *behind)
 
-    def can_end(meeting: Meeting) -> bool:
+    def can_end(meeting: MatchedCalls) -> bool:
         return not missing(meeting) and not _is_garbled(meeting, check_collectives)
 
     while ready := [queue for queue in queues.values() if queue and can_end(queue[-1][2])]:

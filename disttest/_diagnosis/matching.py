@@ -15,7 +15,7 @@ ASPECTS = ("family", "counts", "dtype", "root", "reduce_op")
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Issue:
+class IssuedCall:
     rank: int
     position: int
     """In the rank's journal."""
@@ -25,10 +25,10 @@ class Issue:
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Meeting:
+class MatchedCalls:
     """One collective, or one send with its receive."""
 
-    parts: list[Issue]
+    parts: list[IssuedCall]
     absent: tuple[int, ...]
     guessed: bool = False
     """Beside a receive from any source, which send met which receive is not known."""
@@ -54,13 +54,13 @@ class Meeting:
 
 
 class Matching:
-    def __init__(self, issues: Sequence[Sequence[Issue]], agreeing: bool = True) -> None:
+    def __init__(self, issues: Sequence[Sequence[IssuedCall]], agreeing: bool = True) -> None:
         """With `agreeing` off, leaves out the collectives that are alike on all ranks."""
         self.issues = issues
-        self.meetings: list[Meeting] = []
-        lanes: dict[Group, dict[int, list[Issue]]] = collections.defaultdict(_lists)
-        sends: dict[tuple[Group, int, int], list[Issue]] = _lists()
-        receives: dict[tuple[Group, int, int], list[Issue]] = _lists()
+        self.meetings: list[MatchedCalls] = []
+        lanes: dict[Group, dict[int, list[IssuedCall]]] = collections.defaultdict(_lists)
+        sends: dict[tuple[Group, int, int], list[IssuedCall]] = _lists()
+        receives: dict[tuple[Group, int, int], list[IssuedCall]] = _lists()
         for issue in itertools.chain.from_iterable(issues):
             call = issue.call
             if call.group is None:
@@ -84,33 +84,33 @@ class Matching:
             for part in meeting.parts
         }
 
-    def find(self, rank: int, position: int) -> tuple[Issue, Meeting] | None:
+    def find(self, rank: int, position: int) -> tuple[IssuedCall, MatchedCalls] | None:
         return self._by_issue.get((rank, position))
 
-    def issue_at(self, rank: int, position: int) -> Issue | None:
+    def issue_at(self, rank: int, position: int) -> IssuedCall | None:
         return next((one for one in reversed(self.issues[rank]) if one.position == position), None)
 
 
-def _lists() -> dict[Any, list[Issue]]:
+def _lists() -> dict[Any, list[IssuedCall]]:
     return collections.defaultdict(list)
 
 
 def _collectives(
-    group: Group, lane: Mapping[int, list[Issue]], agreeing: bool
-) -> Iterator[Meeting]:
+    group: Group, lane: Mapping[int, list[IssuedCall]], agreeing: bool
+) -> Iterator[MatchedCalls]:
     for row in itertools.zip_longest(*(lane[rank] for rank in group.members)):
         parts = [part for part in row if part is not None]
         if len(parts) < len(row):
             pairs = zip(group.members, row, strict=True)
-            yield Meeting(parts, tuple(rank for rank, part in pairs if part is None))
+            yield MatchedCalls(parts, tuple(rank for rank, part in pairs if part is None))
         elif agreeing or any(part.call is not parts[0].call for part in parts):
-            yield Meeting(parts, ())
+            yield MatchedCalls(parts, ())
 
 
-def _transfers(sends: list[Issue], receives: list[Issue]) -> Iterator[Meeting]:
+def _transfers(sends: list[IssuedCall], receives: list[IssuedCall]) -> Iterator[MatchedCalls]:
     """For one receiving rank and tag."""
     guessed = any(receive.call.peer is None for receive in receives)
-    waiting: dict[int, collections.deque[Issue]] = collections.defaultdict(collections.deque)
+    waiting: dict[int, collections.deque[IssuedCall]] = collections.defaultdict(collections.deque)
     for send in sends:
         waiting[send.rank].append(send)
     for receive in sorted(receives, key=lambda receive: receive.call.peer is None):
@@ -120,8 +120,8 @@ def _transfers(sends: list[Issue], receives: list[Issue]) -> Iterator[Meeting]:
         sources = others if peer is None else (peer,)
         source = next((rank for rank in sources if waiting[rank]), None)
         if source is None:
-            yield Meeting([receive], sources, guessed)
+            yield MatchedCalls([receive], sources, guessed)
         else:
-            yield Meeting([waiting[source].popleft(), receive], (), guessed)
+            yield MatchedCalls([waiting[source].popleft(), receive], (), guessed)
     for send in itertools.chain.from_iterable(waiting.values()):
-        yield Meeting([send], (send.call.peer or 0,), guessed)
+        yield MatchedCalls([send], (send.call.peer or 0,), guessed)

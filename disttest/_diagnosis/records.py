@@ -42,7 +42,7 @@ class RankRecord:
     expects_failure: events.ExpectsFailure | None = None
     planned: list[events.Fault] = dataclasses.field(default_factory=list)
     fired: list[events.Fault] = dataclasses.field(default_factory=list)
-    sight: events.Sight | None = None
+    sight: events.ProbeReply | None = None
     unresponsive: bool = False
     stopped_by_signal: bool = False
     stack: str = ""

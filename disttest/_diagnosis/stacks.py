@@ -6,7 +6,7 @@ import dataclasses
 import linecache
 import re
 
-from disttest import _frames
+from disttest._platform import frames
 from disttest._protocol.calls import Site
 
 _THREAD = re.compile(r"^(Current thread|Thread) 0x\w+.*\(most recent call first\):$", re.M)
@@ -22,7 +22,7 @@ class _Thread:
 
     @property
     def site(self) -> Site | None:
-        return _frames.user_site((path, line) for path, line, _ in self.frames)
+        return frames.user_site((path, line) for path, line, _ in self.frames)
 
 
 def _threads(dump: str) -> list[_Thread]:
@@ -50,14 +50,14 @@ def render(dump: str) -> list[str]:
     for index, thread in enumerate(_threads(dump)):
         shown = []
         for path, line, name in thread.frames:
-            if _frames.is_outermost(path):
+            if frames.is_outermost(path):
                 break
-            if not _frames.is_harness(path):
+            if not frames.is_harness(path):
                 shown.append((path, line, name))
         if shown:
             lines.append("  another thread:" if index else "  main thread:")
         for path, line, name in reversed(shown):
-            lines.append(f"    {_frames.site(path, line)} in {name}")
+            lines.append(f"    {frames.site(path, line)} in {name}")
             if source := linecache.getline(path, line).strip():
                 lines.append(f"      {source}")
     return lines

@@ -9,7 +9,7 @@ from typing import Literal
 
 from disttest._diagnosis import causes, deadlock, states, wording
 from disttest._diagnosis.causes import Cause
-from disttest._diagnosis.matching import Matching, Meeting
+from disttest._diagnosis.matching import MatchedCalls, Matching
 from disttest._diagnosis.records import Deadlocked, Halt, Interrupted, RankRecord, Rules
 from disttest._protocol import events
 
@@ -106,7 +106,7 @@ def _stands_alone(cause: Cause) -> bool:
 
 def _first_mismatch(
     records: Sequence[RankRecord], matching: Matching, found: Sequence[Cause], halt: Halt | None
-) -> Meeting | None:
+) -> MatchedCalls | None:
     """A mismatch counts unless the test expected it, or it came of an earlier failure or skip."""
     garbled = next((meeting for meeting in matching.meetings if meeting.disagreement), None)
     if garbled is None or isinstance(halt, Interrupted):

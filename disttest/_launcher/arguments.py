@@ -6,8 +6,9 @@ import argparse
 import dataclasses
 from collections.abc import Sequence
 
-from disttest import _context, _options
-from disttest._bazel import BazelEnvironment
+from disttest._config import process_context
+from disttest._config.bazel import BazelEnvironment
+from disttest._config.options import OPTIONS, PLUGIN_PREFIX
 
 
 class BadArgument(Exception):
@@ -27,24 +28,24 @@ def help_text() -> str:
         description="Runs each test on every rank of a torch.distributed process group.",
         epilog="Every other option goes to pytest: see pytest --help. Exit codes are pytest's.",
     )
-    for option in _options.OPTIONS:
+    for option in OPTIONS:
         parser.add_argument(f"--{option.name}", **option.argparse_keywords)
     return parser.format_help()
 
 
 def translate(argv: Sequence[str], bazel: BazelEnvironment) -> Arguments:
-    options = {f"--{option.name}": option for option in _options.OPTIONS}
+    options = {f"--{option.name}": option for option in OPTIONS}
     # The user's own arguments come later, and so win.
-    for_pytest = ["-p", _context.LAUNCHER_PLUGIN, *_bazel_defaults(bazel)]
+    for_pytest = ["-p", process_context.LAUNCHER_PLUGIN, *_bazel_defaults(bazel)]
     preload: list[str] = []
     tokens = iter(argv)
     for token in tokens:
         flag, equals, value = token.partition("=")
-        option = options.get(flag.replace(_options.PLUGIN_PREFIX, "--", 1))
+        option = options.get(flag.replace(PLUGIN_PREFIX, "--", 1))
         if option is None:
             for_pytest.append(token)
             continue
-        translated = _options.PLUGIN_PREFIX + option.name
+        translated = PLUGIN_PREFIX + option.name
         if option.metavar is None:
             if equals:
                 raise BadArgument(f"{flag} takes no value")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from disttest import _coverage
-from disttest._bazel import BazelEnvironment
+from disttest._config.bazel import BazelEnvironment
+from disttest._platform import rank_coverage
 
 
 class BazelCoverage:
@@ -26,7 +26,7 @@ class BazelCoverage:
             "include": [_as_pattern(path) for path in self._names] or [str(scratch / "nothing")],
         }
         try:
-            self._measurement = _coverage.start(options)
+            self._measurement = rank_coverage.start(options)
         except ImportError:
             raise pytest.UsageError(
                 "bazel coverage needs the package `coverage` among disttest's packages"

@@ -9,7 +9,7 @@ import pytest
 from _pytest.mark import KeywordMatcher
 from _pytest.mark.expression import Expression
 
-from disttest._bazel import BazelEnvironment
+from disttest._config.bazel import BazelEnvironment
 from disttest._controller.expansion import ORIGINAL
 
 

@@ -13,8 +13,8 @@ import traceback
 from collections.abc import Callable
 from xml.etree import ElementTree
 
-from disttest import _processes
-from disttest._bazel import BazelEnvironment
+from disttest._config.bazel import BazelEnvironment
+from disttest._platform import processes
 
 INTERRUPTED = 2
 INTERNAL_ERROR = 3
@@ -25,10 +25,10 @@ def run_guarded(controller: Callable[[], int], bazel: BazelEnvironment) -> int:
         bazel.premature_exit_file.touch()
     result_read, result_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     launcher = os.getpid()
-    _processes.flush_output()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_processes.STOP_SIGNALS, signal.SIGCHLD})
+    processes.flush_output()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*processes.STOP_SIGNALS, signal.SIGCHLD})
     if (pid := os.fork()) == 0:
-        _processes.die_with(launcher)
+        processes.die_with(launcher)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         _run_and_exit(controller, result_write)
     ending, was_signalled = _wait(pid)
@@ -54,18 +54,18 @@ def _run_and_exit(controller: Callable[[], int], result: int) -> None:
     except BaseException:
         traceback.print_exc()
     finally:
-        _processes.flush_output()
+        processes.flush_output()
         leave(0)  # The interpreter's own shutdown takes seconds once torch is loaded.
 
 
 def _wait(pid: int) -> tuple[int, bool]:
     was_signalled = False
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-        number = signal.sigwait({*_processes.STOP_SIGNALS, signal.SIGCHLD})
+        number = signal.sigwait({*processes.STOP_SIGNALS, signal.SIGCHLD})
         if number != signal.SIGCHLD:
             was_signalled = True
             os.kill(pid, number)
-    while signal.sigtimedwait(_processes.STOP_SIGNALS, 0):
+    while signal.sigtimedwait(processes.STOP_SIGNALS, 0):
         was_signalled = True
     return os.waitstatus_to_exitcode(ended[1]), was_signalled
 

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from disttest._bazel import BazelEnvironment
+from disttest._config.bazel import BazelEnvironment
 from disttest._launcher import arguments, guard
 from disttest._zygote import imports
 

@@ -10,8 +10,9 @@ from collections.abc import Generator
 
 import pytest
 
-from disttest import _absl_flags, _context, _plugin
-from disttest._controller.foresight import ImportRelay
+from disttest import _plugin
+from disttest._config import absl_flags, process_context
+from disttest._controller.import_prediction import ImportRelay
 from disttest._controller.pool import ABSL_FLAGS
 from disttest._zygote.client import ZYGOTE
 
@@ -57,14 +58,14 @@ def pytest_collection(session: pytest.Session) -> Generator[None, object, object
 
 
 def pytest_collection_modifyitems(session: pytest.Session, config: pytest.Config) -> None:
-    if session.testsfailed or config.pluginmanager.has_plugin(_context.RANK_PLUGIN):
+    if session.testsfailed or config.pluginmanager.has_plugin(process_context.RANK_PLUGIN):
         return
     unknown = list(config.stash.get(ABSL_FLAGS, ()))
     if "absl.flags" in sys.modules:
         from absl import flags
 
         try:
-            unknown = _absl_flags.parse(unknown)
+            unknown = absl_flags.parse(unknown)
         except flags.Error as error:
             raise pytest.UsageError(error) from None
     if unknown:

@@ -7,31 +7,32 @@ import time
 
 import pytest
 
-from disttest import _processes
-from disttest._bazel import BazelEnvironment
+from disttest._config.bazel import BazelEnvironment
 from disttest._controller.interrupts import INTERRUPTS, Interrupts
 from disttest._launcher.bazel_coverage import BazelCoverage
 from disttest._launcher.bazel_protocol import BazelProtocol
+from disttest._platform import processes
+from disttest._platform.scratch import Scratch
 from disttest._protocol.channel import Channel
+from disttest._rank.birth import Birth
 from disttest._zygote import server
 from disttest._zygote.client import ZYGOTE, Zygote
 from disttest._zygote.fork_point import ForkPoint
-from disttest._zygote.scratch import Scratch
 
 
 def run_pytest(args: list[str], bazel: BazelEnvironment, started: float) -> int:
-    def split(config: pytest.Config) -> server.Birth | None:
+    def split(config: pytest.Config) -> Birth | None:
         scratch = Scratch.create()
         channel, far = Channel.pair()
         server.allow_many_files()
-        _processes.flush_output()
+        processes.flush_output()
         if (pid := os.fork()) == 0:
             channel.close()
             return server.serve(Channel(far), scratch)
         os.close(far)
         # For the children of the ranks, should the zygote itself be killed.
-        _processes.adopt_orphans()
-        config.add_cleanup(_processes.end_descendants)
+        processes.adopt_orphans()
+        config.add_cleanup(processes.end_descendants)
         config.stash[ZYGOTE] = zygote = Zygote(channel, scratch, lambda: os.waitpid(pid, 0))
         config.add_cleanup(zygote.close)
         config.stash[INTERRUPTS] = _interrupts(bazel, started)

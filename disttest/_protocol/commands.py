@@ -141,5 +141,5 @@ class Quit:
 
 
 @dataclasses.dataclass(frozen=True)
-class Look:
+class Probe:
     """On the probe channel: say what you are doing."""

@@ -71,7 +71,7 @@ class Raised:
     subtest: str | None = None
     ends_run: bool = False
     time: float = 0.0
-    """Set by the controller, here and in a Sight, since a test may mock its rank's clock."""
+    """Set by the controller, here and in a ProbeReply, since a test may mock its rank's clock."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,8 +118,8 @@ class ReleasedTerminal:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sight:
-    """The answer to a Look."""
+class ProbeReply:
+    """The answer to a Probe."""
 
     journal_length: int
     site: Site | None = None

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from disttest import _absl_flags
+from disttest._config import absl_flags
 from disttest._protocol.commands import NodeKey
 
 
@@ -105,4 +105,4 @@ class LazyCollection:
 
     def _parse_flags(self) -> None:
         if "absl.flags" in sys.modules:
-            _absl_flags.parse(self._absl_flags, self._absl_folder)
+            absl_flags.parse(self._absl_flags, self._absl_folder)

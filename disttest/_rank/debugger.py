@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 from _pytest import debugging
 
-from disttest import _processes
+from disttest._platform import processes
 from disttest._protocol import commands, events
 from disttest._rank.link import Link
 
@@ -56,7 +56,7 @@ class Debugger:
         if self._has_terminal:
             yield
             return
-        _processes.flush_output()
+        processes.flush_output()
         self._link.send(events.WantsTerminal())
         self._link.expect(commands.GrantTerminal)
         keyboard, screen = self._link.take_fds(2)
@@ -69,7 +69,7 @@ class Debugger:
             yield
         finally:
             self._has_terminal = False
-            _processes.flush_output()
+            processes.flush_output()
             sys.stdin = stdin
             _install(saved)
             self._link.send(events.ReleasedTerminal())

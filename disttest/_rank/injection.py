@@ -7,7 +7,7 @@ from collections.abc import Callable
 from os import getpid, kill  # By name, like sleep, or a test's mock would get the call.
 from time import sleep
 
-from disttest import _processes
+from disttest._platform import processes
 from disttest._protocol import events
 from disttest._rank.observer import Observer
 
@@ -53,6 +53,6 @@ class Injector:
             sleep(fault.seconds)
             return
         self._before_death()
-        _processes.flush_output()
+        processes.flush_output()
         while True:  # A frozen rank stays so, even if a shell resumes the whole job.
             kill(getpid(), signal.SIGKILL if fault.kind == "kill" else signal.SIGSTOP)

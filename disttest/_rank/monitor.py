@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from resource import RUSAGE_SELF, getrusage
 from types import FrameType
 
-from disttest import _frames, _torch_private
+from disttest._platform import frames, torch_private
 from disttest._protocol import events
 from disttest._protocol.calls import NEW_GROUP, Call, Group
 from disttest._protocol.channel import Channel
@@ -35,7 +35,7 @@ def _is_at(frame: FrameType, place: tuple[str, str]) -> bool:
 
 def _is_servant(innermost: FrameType) -> bool:
     return _is_at(innermost, _IDLE_POOL_WORKER) or any(
-        _is_at(frame, place) for frame in _frames.outward(innermost) for place in _SERVANTS
+        _is_at(frame, place) for frame in frames.outward(innermost) for place in _SERVANTS
     )
 
 
@@ -65,7 +65,7 @@ class Monitor:
 
     def has_other_threads(self) -> bool:
         """Whether anything but the main thread might yet issue a collective."""
-        return bool(_torch_private.rpc_is_running()) or any(
+        return bool(torch_private.rpc_is_running()) or any(
             thread not in (self._main, self._own) and not _is_servant(frame)
             for thread, frame in sys._current_frames().items()
         )
@@ -76,34 +76,34 @@ class Monitor:
             try:
                 self._send(self._look())
             except Exception:  # A test's mock is in the way. This answer rules out a deadlock.
-                self._send(events.Sight(self._journal.length, other_threads=True))
+                self._send(events.ProbeReply(self._journal.length, other_threads=True))
 
-    def _look(self) -> events.Sight:
+    def _look(self) -> events.ProbeReply:
         length = self._journal.length
         frame = sys._current_frames()[self._main]
         wait = self._observer.wait_at(frame)
         alarm = signal.getitimer(signal.ITIMER_REAL)[0]
         limits = [limit for limit in (wait and wait.timeout, alarm) if limit]
-        return events.Sight(
+        return events.ProbeReply(
             journal_length=length,
-            site=_frames.site_of(frame),
+            site=frames.site_of(frame),
             waits_for=wait.position if wait else None,
-            waits_in_torch=wait.inside_call if wait else _torch_private.may_wait_natively(frame),
+            waits_in_torch=wait.inside_call if wait else torch_private.may_wait_natively(frame),
             creates=self._rendezvous(frame),
             drains_gpu=self._drains_gpu,
             timeout=min(limits, default=None),
-            group_timeouts=_torch_private.group_timeouts() or {},
+            group_timeouts=torch_private.group_timeouts() or {},
             other_threads=self.has_other_threads(),
             saw_error=self._observer.saw_error,
             cpu_seconds=sum(getrusage(RUSAGE_SELF)[:2]),
         )
 
     def _rendezvous(self, frame: FrameType) -> Call | None:
-        if (creation := _torch_private.group_in_creation(frame)) is None:
+        if (creation := torch_private.group_in_creation(frame)) is None:
             return None
         name, members, size, timeout = creation
         if not members and size != self._size:
             return None
         group = Group(name, members or tuple(range(size)), "", is_default=not members)
         operation = NEW_GROUP if members else "init_process_group"
-        return Call(operation, NEW_GROUP, group, _frames.site_of(frame), timeout=timeout)
+        return Call(operation, NEW_GROUP, group, frames.site_of(frame), timeout=timeout)

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.distributed import get_process_group_ranks  # By name, or a test's mock would get it.
 
-from disttest import _frames, _torch_private
+from disttest._platform import frames, torch_private
 from disttest._protocol import events
 from disttest._protocol.calls import Call, Group
 from disttest._protocol.journal import Entry, Journal
@@ -75,11 +75,11 @@ class Observer:
 
     def install(self) -> None:
         for reader in operators.readers():
-            _torch_private.interpose(reader.operator, self._kernel(reader))
-        _torch_private.wrap_method("Work", "wait", self._watch_wait)
-        _torch_private.wrap_method("Future", "wait", self._watch_wait)
-        _torch_private.wrap_method("Work", "get_future", self._watch_future)
-        _torch_private.wrap_method("ProcessGroup", "shutdown", self._watch_shutdown)
+            torch_private.interpose(reader.operator, self._kernel(reader))
+        torch_private.wrap_method("Work", "wait", self._watch_wait)
+        torch_private.wrap_method("Future", "wait", self._watch_wait)
+        torch_private.wrap_method("Work", "get_future", self._watch_future)
+        torch_private.wrap_method("ProcessGroup", "shutdown", self._watch_shutdown)
         os.register_at_fork(after_in_child=lambda: setattr(self, "_active", False))
 
     def end_step(self) -> tuple[int, ...]:
@@ -142,11 +142,11 @@ class Observer:
             tensor = reader.first_tensor(args)
             if tensor.is_meta:  # Tracing: nothing is sent.
                 return None
-            stream = _torch_private.current_stream(tensor) if tensor.is_cuda else None
+            stream = torch_private.current_stream(tensor) if tensor.is_cuda else None
             group = reader.operator.unbox_group(args[reader.group_index])
             state = self._groups.get(group) or self._groups.setdefault(group, _GroupState())
             caller = place = sys._getframe(1).f_back
-            while place is not None and not _frames.is_user(place.f_code.co_filename):
+            while place is not None and not frames.is_user(place.f_code.co_filename):
                 place = place.f_back
             handling = sys.exception()
             key = (
@@ -179,7 +179,7 @@ class Observer:
         world = dist.group.WORLD
         if world is None or (world.rank(), world.size()) != self._place:
             return None
-        backend = _torch_private.group_backend(group, tensor.device.type)
+        backend = torch_private.group_backend(group, tensor.device.type)
         if backend is None or backend in _SIMULATED_BACKENDS:
             return None
         members = tuple(get_process_group_ranks(group))
@@ -187,21 +187,21 @@ class Observer:
 
     def _announce(self, call: Call, caller: FrameType | None) -> _Known:
         path = caller.f_code.co_filename if caller else None
-        by_c10d = path == _torch_private.C10D_FILE
-        from_python = by_c10d or (path is not None and _frames.is_user(path))
-        unseen = not from_python and not _torch_private.is_functional_call(path or "")
-        call = dataclasses.replace(call, site=_frames.site_of(caller), waited_unseen=unseen)
+        by_c10d = path == torch_private.C10D_FILE
+        from_python = by_c10d or (path is not None and frames.is_user(path))
+        unseen = not from_python and not torch_private.is_functional_call(path or "")
+        call = dataclasses.replace(call, site=frames.site_of(caller), waited_unseen=unseen)
         with self._describing:
             if (number := self._numbers.get(call)) is None:
                 number = self._numbers[call] = len(self._numbers)
                 self._send(events.Described(number, call))
-        paths = (frame.f_code.co_filename for frame in _frames.outward(caller))
+        paths = (frame.f_code.co_filename for frame in frames.outward(caller))
         outer = next((path for path in paths if not path.endswith(_C10D_WRAPPERS)), "")
         return _Known(
             number,
             call,
             tracks_work=from_python and not (call.on_stream and call.blocking),
-            must_be_waited=by_c10d and _frames.is_user(outer) and not call.on_stream,
+            must_be_waited=by_c10d and frames.is_user(outer) and not call.on_stream,
         )
 
     def _claim(self, handle: object) -> tuple[int, _Known] | None:
@@ -250,6 +250,6 @@ class Observer:
 
 
 def _describe_exception(error: BaseException) -> str:
-    site = _frames.site_of_exception(error)
+    site = frames.site_of_exception(error)
     summary = f"{type(error).__name__}: {str(error).partition(os.linesep)[0][:200]}"
     return f"{summary} (raised at {site})" if site else summary

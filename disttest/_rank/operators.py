@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from disttest import _torch_private
+from disttest._platform import torch_private
 from disttest._protocol.calls import RECV, SEND, Call, Group
 
 _SCALARS = ("root_rank", "dst", "src", "tag", "async_op", "timeout")
@@ -62,7 +62,7 @@ def _tensors(argument: Any) -> Sequence[torch.Tensor]:
 class Reader:
     """For one operator. `key` runs for every call, `describe` once for each distinct key."""
 
-    def __init__(self, found: _torch_private.Operator, meaning: _Meaning) -> None:
+    def __init__(self, found: torch_private.Operator, meaning: _Meaning) -> None:
         self.operator = found
         self._meaning = meaning
         self._index = index = {name: at for at, name in enumerate(found.arguments)}
@@ -117,7 +117,7 @@ class Reader:
             dtype=str(tensors[0].dtype).removeprefix("torch.") if tensors else None,
             root=global_rank("root_rank"),
             reduce_op=(
-                _torch_private.reduce_op_name(given["reduce_op"].op())
+                torch_private.reduce_op_name(given["reduce_op"].op())
                 if "reduce_op" in given
                 else None
             ),
@@ -146,7 +146,7 @@ def readers() -> list[Reader]:
     """Leaves out an operator that this torch lacks, or gives other arguments."""
     found = []
     for name, meaning in _MEANINGS.items():
-        c10d_operator = _torch_private.find_operator(name)
+        c10d_operator = torch_private.find_operator(name)
         names = set(c10d_operator.arguments if c10d_operator else ())
         if c10d_operator and "process_group" in names and not names.isdisjoint(_SCALARS):
             found.append(Reader(c10d_operator, meaning))

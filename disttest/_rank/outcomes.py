@@ -13,7 +13,9 @@ from typing import Any
 import pytest
 from _pytest.skipping import xfailed_key
 
-from disttest import _context, _frames, errors
+from disttest import errors
+from disttest._config import process_context
+from disttest._platform import frames
 from disttest._protocol import commands, events
 from disttest._protocol.calls import Site
 from disttest._protocol.journal import Journal
@@ -87,13 +89,13 @@ class Outcomes:
                 self._debugger.post_mortem(excinfo, report.longrepr)
             except pytest.exit.Exception:
                 ends_run = True
-        policies = _context.current.gang_retries if when == "call" else ()
+        policies = process_context.current.gang_retries if when == "call" else ()
         self._link.send(
             events.Raised(
                 when,
                 type(error).__name__,
                 _text_of(error)[:_LONGEST_MESSAGE],
-                _frames.site_of_exception(error),
+                frames.site_of_exception(error),
                 self._journal.length,
                 report=self._serialize(report),
                 error=_typed(error),
@@ -127,7 +129,7 @@ class Outcomes:
         if report.skipped and not hasattr(report, "wasxfail"):
             if not is_subtest and isinstance(report.longrepr, tuple):
                 path, line, reason = report.longrepr
-                self.skipped(reason, _frames.site(path, line))
+                self.skipped(reason, frames.site(path, line))
         elif excinfo is not None and not report.passed and not _is_unexpected_success(excinfo):
             subtest = report.head_line.removeprefix(report.location[2]) if is_subtest else None  # type: ignore[union-attr]
             self.raised(excinfo.value, report.when, report, subtest and subtest.strip())
@@ -153,7 +155,7 @@ class Outcomes:
         self._link.send(events.Failing())
         if _is_lost_peer(excinfo.value):
             # Rendering torch's long source files would hold up the report of the real cause.
-            own = excinfo.traceback.filter(lambda entry: _frames.is_user(str(entry.path)))
+            own = excinfo.traceback.filter(lambda entry: frames.is_user(str(entry.path)))
             excinfo.traceback = own or excinfo.traceback
 
     def _render(self, excinfo: pytest.ExceptionInfo[BaseException]) -> pytest.TestReport:
@@ -162,7 +164,7 @@ class Outcomes:
         if self._item is not None:
             longrepr = self._item.repr_failure(excinfo)
         else:
-            shown = excinfo.traceback.filter(lambda entry: not _frames.is_harness(str(entry.path)))
+            shown = excinfo.traceback.filter(lambda entry: not frames.is_harness(str(entry.path)))
             excinfo.traceback = shown or excinfo.traceback
             longrepr = excinfo.getrepr(style="short" if style == "auto" else style)
         return pytest.TestReport("", ("", None, ""), {}, "failed", longrepr, "call")
@@ -220,7 +222,7 @@ def _text_of(error: BaseException) -> str:
 
 def _passed_through_torch(error: BaseException) -> bool:
     steps = traceback.walk_tb(error.__traceback__)
-    return any(_frames.is_torch(frame.f_code.co_filename) for frame, _ in steps)
+    return any(frames.is_torch(frame.f_code.co_filename) for frame, _ in steps)
 
 
 def _typed(error: BaseException) -> errors.DistributedError | None:

@@ -14,7 +14,8 @@ from typing import NoReturn
 import numpy.random
 import torch
 
-from disttest import _environment, _processes
+from disttest._config import environment
+from disttest._platform import processes
 from disttest._protocol import commands
 
 _LINE_BUFFERED = 1
@@ -28,7 +29,7 @@ class RankProcess:
         if order.inherits_variables:
             os.environ.update(order.variables)
         else:
-            _environment.replace_variables({"TMPDIR": os.environ["TMPDIR"], **order.variables})
+            environment.replace_variables({"TMPDIR": os.environ["TMPDIR"], **order.variables})
         atexit._clear()  # Those handlers are the launcher's.
         _redirect_output(order.files)
         self._stack_file = os.open(order.files.stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -52,7 +53,7 @@ class RankProcess:
         atexit._run_exitfuncs()
         if finalizers := sys.modules.get("multiprocessing.util"):
             finalizers._run_finalizers(0)  # They remove its semaphores from /dev/shm.
-        _processes.flush_output()
+        processes.flush_output()
         self._exit(code)
 
     def _exit_with_stack(self, status: int) -> NoReturn:
@@ -82,5 +83,5 @@ def _redirect_output(files: commands.RankFiles) -> None:
         open(fd, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
         for fd in (1, 2)
     )
-    libc = _processes.libc
+    libc = processes.libc
     libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, 0)

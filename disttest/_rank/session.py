@@ -13,10 +13,11 @@ import torch
 import torch.distributed as dist
 from _pytest.runner import runtestprotocol
 
-from disttest import _context, _coverage, _environment, _processes, _torch_private
-from disttest._compat.worker import TorchCaseWorker
+from disttest._config import environment, process_context
+from disttest._platform import processes, rank_coverage, torch_private
 from disttest._protocol import commands, events
 from disttest._protocol.journal import Journal
+from disttest._rank.birth import Birth
 from disttest._rank.collection import LazyCollection
 from disttest._rank.debugger import Debugger
 from disttest._rank.injection import Injector
@@ -26,7 +27,7 @@ from disttest._rank.observer import Observer
 from disttest._rank.options import RankOptions
 from disttest._rank.outcomes import Outcomes
 from disttest._rank.process import RankProcess, seed_generators
-from disttest._zygote.server import Birth
+from disttest._rank.torch_cases import TorchCaseWorker
 
 # Each group that tests leave behind keeps its threads and sockets.
 _MOST_GROUPS = 48
@@ -44,7 +45,7 @@ class RankSession:
         self._order = order = birth.order
         self._process = RankProcess(order)
         self._link = link = Link(birth.channel, self._process)
-        self._coverage = _coverage.start(order.coverage) if order.coverage else None
+        self._coverage = rank_coverage.start(order.coverage) if order.coverage else None
         journal = Journal(order.files.journal)
         debugger = Debugger(link, order.rank)
         self._observer = Observer(journal, link.send, order.rank or 0, order.size)
@@ -57,10 +58,10 @@ class RankSession:
         self._modules_reported = len(sys.modules)
         self._has_quit = False
         self._monitor.start(birth.probe)
-        _context.current.rank = order.rank
-        _context.current.seed = order.seed
-        _context.current.on_retry = self._outcomes.note_retry
-        config.pluginmanager.register(self, _context.RANK_PLUGIN)
+        process_context.current.rank = order.rank
+        process_context.current.seed = order.seed
+        process_context.current.on_retry = self._outcomes.note_retry
+        config.pluginmanager.register(self, process_context.RANK_PLUGIN)
         options = RankOptions(config, order.files.folder)
         for plugin in (options, debugger, self._outcomes, self._collection):
             config.pluginmanager.register(plugin)
@@ -124,9 +125,9 @@ class RankSession:
         rank = self._order.rank
         if rank is None:
             return
-        _context.current.rank_pids = start.pids
+        process_context.current.rank_pids = start.pids
         if start.held_port is not None:
-            _torch_private.join_held_store(start.held_port)
+            torch_private.join_held_store(start.held_port)
         if start.gpu is not None:
             torch.cuda.set_device(start.gpu)
             torch.cuda.init()
@@ -140,7 +141,7 @@ class RankSession:
 
     def _collect(self, command: commands.Collect, session: pytest.Session) -> events.Finished:
         seed_generators(self._order.seed)
-        with _environment.variables_set(command.variables):
+        with environment.variables_set(command.variables):
             collected = self._collection.collect(session, command.path)
         for report, error in self._collection.problems:
             if report.skipped and isinstance(report.longrepr, tuple):
@@ -154,13 +155,13 @@ class RankSession:
         successor = self._collection.items[command.successor] if command.successor else None
         if command.xfail is not None:
             item.add_marker(pytest.mark.xfail(**command.xfail))
-        context = _context.current
+        context = process_context.current
         self._outcomes.begin(item)
         self._observer.checks_peers = command.check_collectives
         if self._order.rank is not None:
             context.world = functools.cache(lambda: self._world(command))
             context.inject = self._injector.plan
-            context.gang_retries = _context.retry_policies(item)
+            context.gang_retries = process_context.retry_policies(item)
         seed_generators(self._order.seed)
         try:
             item.ihook.pytest_runtest_protocol(item=item, nextitem=successor)
@@ -169,9 +170,9 @@ class RankSession:
             context.world = context.inject = None
             context.gang_retries = ()
 
-    def _world(self, command: commands.RunTest) -> _context.World:
+    def _world(self, command: commands.RunTest) -> process_context.World:
         command.tmp_path.mkdir(exist_ok=True)
-        return _context.World(
+        return process_context.World(
             rank=self._order.rank or 0,
             size=self._order.size,
             backend=self._settings.backend,
@@ -188,7 +189,7 @@ class RankSession:
 
     def _finish(self, result: events.Finished) -> None:
         self._save_coverage()  # The rank may be killed in a later test.
-        _processes.flush_output()
+        processes.flush_output()
         outcomes = self._outcomes
         self._link.send(
             events.Finished(
@@ -208,7 +209,7 @@ class RankSession:
 
     def _group_is_intact(self) -> bool:
         expected = self._torch_cases.lasting_group or self._group
-        return dist.group.WORLD is expected and _torch_private.live_groups() <= _MOST_GROUPS
+        return dist.group.WORLD is expected and torch_private.live_groups() <= _MOST_GROUPS
 
     def _new_torch_modules(self) -> tuple[str, ...]:
         if len(sys.modules) == self._modules_reported:

@@ -19,7 +19,7 @@ import torch
 from absl import flags
 from absl.testing import absltest
 
-from disttest import _context
+from disttest._config import process_context
 from disttest._testing import cuda_leaks, expectations, inline_literals, sparse
 from disttest._testing.mismatch import Comparison
 
@@ -78,7 +78,7 @@ class TestCase(absltest.TestCase):
         if not flags.FLAGS.is_parsed():
             flags.FLAGS.mark_as_parsed()
         super().setUp()
-        seed = _context.current.seed
+        seed = process_context.current.seed
         torch.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed % 2**32)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn, ParamSpec, TypeVar
 
-from disttest import _context
+from disttest._config import process_context
 from disttest._decorators.arguments import require_plain_function
 from disttest._testing.case import TestCase
 
@@ -51,20 +51,22 @@ class DistTestCase(TestCase):
 
     @property
     def rank(self) -> int:
-        rank = _context.current.rank
+        rank = process_context.current.rank
         return self.MANAGER_PROCESS_RANK if rank is None else rank
 
     @property
     def processes(self) -> list[RankProcess]:
         """The processes that run this test, in rank order; none outside a rank."""
-        return [RankProcess(rank, pid) for rank, pid in enumerate(_context.current.rank_pids)]
+        return [
+            RankProcess(rank, pid) for rank, pid in enumerate(process_context.current.rank_pids)
+        ]
 
     @property
-    def world(self) -> _context.World:
+    def world(self) -> process_context.World:
         """What the `world` fixture gives."""
-        if _context.current.world is None:
+        if process_context.current.world is None:
             _refuse_to_run()
-        return _context.current.world()
+        return process_context.current.world()
 
     @staticmethod
     def manager_join(fn: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -78,7 +80,7 @@ class DistTestCase(TestCase):
 
         @functools.wraps(fn)
         def joined(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            if _context.current.rank is None:
+            if process_context.current.rank is None:
                 _refuse_to_run()
             return fn(*args, **kwargs)
 

@@ -9,7 +9,7 @@ from types import FrameType
 
 import torch.distributed as dist
 
-from disttest import _context
+from disttest._config import process_context
 from disttest._testing import inline_literals, source_tree
 from disttest._testing.mismatch import text_diff
 
@@ -69,9 +69,9 @@ def _compare(expected: str, actual: str, name: str) -> None:
 
 def _is_first_to_claim(place: str, actual: str, expected: str = "") -> bool:
     """Picks the one rank that writes. It need not be rank 0, which may never make the call."""
-    if _context.current.world is None:
+    if process_context.current.world is None:
         return True
-    world = _context.current.world()
+    world = process_context.current.world()
     # With no count of users the store leaves its file for the ranks that come later.
     store = dist.FileStore(str(world.tmp_path / ".accepted"))
     # A helper's one call may serve many literals, so the old text is part of the key.

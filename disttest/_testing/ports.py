@@ -6,7 +6,7 @@ import contextlib
 import socket
 from collections.abc import Iterator
 
-from disttest._environment import LOOPBACK
+from disttest._config.environment import LOOPBACK
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from disttest._bazel import BazelEnvironment
+from disttest._config.bazel import BazelEnvironment
 
 _USE_BAZEL_RUN = "under Bazel, accept with `bazel run TARGET -- --accept`"
 

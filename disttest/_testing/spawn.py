@@ -18,8 +18,10 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
-from disttest import _context, _processes, errors
+from disttest import errors
+from disttest._config import process_context
 from disttest._decorators.arguments import require_count, require_plain_function
+from disttest._platform import processes
 from disttest._testing import spawned_rank
 from disttest._testing.ports import reserved_port
 
@@ -57,7 +59,7 @@ class _Rank:
             return self._raised(self.report)
         if self.exit_code is None or (self.exit_code == 0 and self.report is not None):
             return None
-        cause = _processes.describe_exit(self.exit_code)
+        cause = processes.describe_exit(self.exit_code)
         if self.exit_code >= 0:
             cause += f" {'before' if self.report is None else 'after'} the function returned"
         return errors.ProcessFailure(self.number, "spawn", cause)
@@ -99,10 +101,10 @@ def spawn(
 def _check_arguments(
     func: Callable[..., object], nprocs: int, timeout: float | None, kwargs: dict[str, Any]
 ) -> None:
-    if _context.current.rank is not None:
+    if process_context.current.rank is not None:
         raise errors.ConfigurationError(
-            f"spawn was called inside rank {_context.current.rank}, so every rank would start "
-            "processes of its own; mark the test with @pytest.mark.single_process"
+            f"spawn was called inside rank {process_context.current.rank}, so every rank would "
+            "start processes of its own; mark the test with @pytest.mark.single_process"
         )
     require_plain_function("spawn", func)
     require_count("nprocs", nprocs)

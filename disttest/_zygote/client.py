@@ -13,9 +13,9 @@ from typing import TypeVar
 
 import pytest
 
+from disttest._platform.scratch import Scratch
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
-from disttest._zygote.scratch import Scratch
 
 _Reply = TypeVar("_Reply")
 _BOOT = (

@@ -8,9 +8,9 @@ from collections.abc import Callable, Generator
 
 import pytest
 
-from disttest import _processes
+from disttest._platform import processes
+from disttest._rank.birth import Birth
 from disttest._rank.session import become_rank
-from disttest._zygote.server import Birth
 
 
 class ForkPoint:
@@ -34,7 +34,7 @@ class ForkPoint:
         if os.getpid() != process:
             if self._leave is not None:
                 self._leave(code)
-            _processes.flush_output()
+            processes.flush_output()
             os._exit(code)
         return code
 

@@ -10,7 +10,7 @@ import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 
-from disttest import _environment
+from disttest._config import environment
 
 _NEEDED_BY_EVERY_RANK = (
     "torch.distributed",
@@ -42,14 +42,14 @@ def _without_collections() -> Iterator[None]:
 
 
 def import_harness() -> None:
-    _environment.prepare_for_torch()
+    environment.prepare_for_torch()
     with _without_collections():
         for name in _NEEDED_BY_EVERY_RANK:
             importlib.import_module(name)
 
 
 def preload(modules: Iterable[str]) -> None:
-    from disttest._torch_private import cuda_forbidden
+    from disttest._platform.torch_private import cuda_forbidden
 
     for name in modules:
         try:
@@ -71,13 +71,13 @@ def preload(modules: Iterable[str]) -> None:
 
 def import_if_possible(modules: Iterable[str], variables: Mapping[str, str]) -> None:
     """Imports with the controller's variables, since some modules read them."""
-    from disttest._torch_private import cuda_forbidden
+    from disttest._platform.torch_private import cuda_forbidden
 
     own_variables = dict(os.environ)
-    _environment.replace_variables(variables)
+    environment.replace_variables(variables)
     with _without_collections(), cuda_forbidden(_StartsCuda), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name in modules:
             with contextlib.suppress(BaseException):
                 importlib.import_module(name)
-    _environment.replace_variables(own_variables)
+    environment.replace_variables(own_variables)

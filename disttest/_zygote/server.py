@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import gc
 import os
 import resource
@@ -12,24 +11,16 @@ import signal
 import tempfile
 import traceback
 
-from disttest import _processes
-from disttest._bazel import LAUNCHER_ONLY_VARIABLES
+from disttest._config.bazel import LAUNCHER_ONLY_VARIABLES
+from disttest._platform import processes
+from disttest._platform.scratch import Scratch
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
+from disttest._rank.birth import Birth
 from disttest._zygote import imports
-from disttest._zygote.scratch import Scratch
 
 # Bazel and terminals signal the whole group. The zygote stays, to clean up after the others.
-_OUTLIVED_SIGNALS = (*_processes.STOP_SIGNALS, signal.SIGQUIT)
-
-
-@dataclasses.dataclass(frozen=True)
-class Birth:
-    """What a newly forked rank knows."""
-
-    order: commands.Fork
-    channel: Channel
-    probe: Channel
+_OUTLIVED_SIGNALS = (*processes.STOP_SIGNALS, signal.SIGQUIT)
 
 
 def serve(channel: Channel, scratch: Scratch) -> Birth:
@@ -43,7 +34,7 @@ def serve(channel: Channel, scratch: Scratch) -> Birth:
         if os.getpid() != zygote:
             raise
         channel.send(events.Refused(f"the zygote failed:\n{traceback.format_exc()}"))
-    _processes.end_descendants()
+    processes.end_descendants()
     scratch.remove()
     os._exit(0)
 
@@ -59,7 +50,7 @@ class _Server:
     def __init__(self, channel: Channel, scratch: Scratch) -> None:
         self._channel = channel
         self._ranks: set[int] = set()
-        _processes.adopt_orphans()
+        processes.adopt_orphans()
         allow_many_files()
         self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
@@ -78,7 +69,7 @@ class _Server:
             waiter.poll()
             with contextlib.suppress(BlockingIOError):
                 os.read(self._wake_read, 4096)
-            for pid, code in _processes.reap():
+            for pid, code in processes.reap():
                 if pid in self._ranks:
                     self._ranks.remove(pid)
                     self._channel.send(events.Exited(pid, code))
@@ -96,7 +87,7 @@ class _Server:
             case commands.Signal(pid, number) if pid in self._ranks:
                 os.kill(pid, number)
             case commands.Sweep():
-                _processes.end_descendants()
+                processes.end_descendants()
                 self._ranks.clear()
                 self._channel.send(events.Swept())
         return None
@@ -104,7 +95,7 @@ class _Server:
     def _fork(self, order: commands.Fork) -> Birth | None:
         fds = self._channel.take_fds(2)
         zygote = os.getpid()
-        _processes.flush_output()
+        processes.flush_output()
         pid = os.fork()
         if pid:
             for fd in fds:
@@ -112,7 +103,7 @@ class _Server:
             self._ranks.add(pid)
             self._channel.send(events.Forked(pid))
             return None
-        _processes.die_with(zygote)
+        processes.die_with(zygote)
         signal.set_wakeup_fd(-1)
         for number in (*_OUTLIVED_SIGNALS, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)

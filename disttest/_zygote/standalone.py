@@ -7,17 +7,17 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
-from disttest import _processes
+from disttest._platform import processes
+from disttest._platform.scratch import Scratch
 from disttest._protocol import events
 from disttest._protocol.channel import Channel
 from disttest._zygote import imports
-from disttest._zygote.scratch import Scratch
 
 
 def main(fd: int, scratch_root: str, preload: Sequence[str], args: Sequence[str]) -> None:
     channel = Channel(fd)
     scratch = Scratch(Path(scratch_root))
-    for number in _processes.STOP_SIGNALS:
+    for number in processes.STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     try:
         imports.import_harness()

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
+from disttest._config.options import OPTIONS
 from disttest._controller.plans import _ARGUMENTS
-from disttest._options import OPTIONS
 from tests.support.doc_examples import write_examples
 from tests.support.runs import ROOT, run_disttest
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from disttest._gpu import devices, leases
+from disttest._platform.gpu import devices, leases
 from tests.support.runs import PATIENCE
 
 DEVICES = ["GPU-aa11", "GPU-ab22", "GPU-cc33", "GPU-dd44"]

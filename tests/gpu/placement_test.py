@@ -8,7 +8,7 @@ import types
 
 import pytest
 
-from disttest._gpu import leases, placement
+from disttest._platform.gpu import leases, placement
 from tests.support.runs import PATIENCE, run_disttest, user_environment
 
 CONFTEST = """

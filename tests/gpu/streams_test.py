@@ -3,7 +3,7 @@
 import pytest
 
 from disttest._diagnosis import deadlock
-from disttest._diagnosis.ledger import Ledger
+from disttest._diagnosis.history import CallHistory
 from disttest._diagnosis.records import Deadlocked, RankRecord, Rules
 from disttest._diagnosis.verdict import judge
 from disttest._protocol import events
@@ -26,29 +26,29 @@ def transfer(operation, peer):
 
 def first_line(tmp_path, *programs, draining=(), finished=()):
     """Each program lists calls, and numbers for waits on earlier entries. None if no deadlock."""
-    ledger = Ledger(len(programs))
+    history = CallHistory(len(programs))
     records, earlier = [], []
     for rank, program in enumerate(programs):
         journal = Journal(tmp_path / f"journal-{rank}")
         for number, step in enumerate(program):
             if isinstance(step, Call):
-                ledger.describe(rank, number, step)
+                history.describe(rank, number, step)
                 journal.append(Entry.ISSUED, number)
             else:
                 journal.append(Entry.WAITED, step)
-        ledger.read(rank, journal)
+        history.read(rank, journal)
         on_host = [at for at, step in enumerate(program) if getattr(step, "on_stream", 1) is False]
         state = {"drains_gpu": rank in draining, "waits_for": next(iter(on_host), None)}
         # A host that waits for its GPU spins.
         before, now = (
-            events.Sight(journal.length, time=at, cpu_seconds=at, **state) for at in (1.0, 2.0)
+            events.ProbeReply(journal.length, time=at, cpu_seconds=at, **state) for at in (1.0, 2.0)
         )
         earlier.append(before)
         result = events.Finished() if rank in finished else None
         records.append(RankRecord(rank, finished=result, sight=now))
-    if not deadlock.is_deadlock(records, earlier, ledger.matching(), RULES):
+    if not deadlock.is_deadlock(records, earlier, history.matching(), RULES):
         return None
-    return judge(records, ledger.matching(), RULES, Deadlocked()).causes[0].headline()
+    return judge(records, history.matching(), RULES, Deadlocked()).causes[0].headline()
 
 
 def test_a_rank_finishes_while_the_stream_of_another_waits(tmp_path):

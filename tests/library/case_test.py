@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import disttest
-from disttest import _context
+from disttest._config import process_context
 from disttest._testing import cuda_leaks
 
 case = disttest.TestCase()
@@ -33,7 +33,7 @@ def draws_from(seed):
 def test_set_up_seeds_all_three_generators(monkeypatch):
     case.setUp()
     assert draws() == draws_from(1234)
-    monkeypatch.setattr(_context.current, "seed", 7)
+    monkeypatch.setattr(process_context.current, "seed", 7)
     case.setUp()
     assert draws() == draws_from(7)
 

@@ -16,7 +16,8 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 import disttest
-from disttest import _context, errors, parameterize, rerun_on_exception
+from disttest import errors, parameterize, rerun_on_exception
+from disttest._config import process_context
 
 
 def test_the_top_parameterize_is_the_outer_loop():
@@ -109,7 +110,7 @@ def calls_made(decorator, *exceptions):
 
 def test_rerun_returns_the_first_success_and_says_so(capsys, monkeypatch):
     told = []
-    monkeypatch.setattr(_context.current, "on_retry", told.append)
+    monkeypatch.setattr(process_context.current, "on_retry", told.append)
     first = ValueError("flaky\nmore")
     func = rerun_on_exception()(failing(first))
     assert func(1, b=2) == ((1,), {"b": 2})
@@ -175,8 +176,8 @@ def test_rerun_if_address_is_in_use():
 def test_only_the_running_tests_own_policies_are_left_to_the_launcher(monkeypatch):
     decorator = rerun_on_exception(ValueError)
     test = disttest.clear_cache_before_run()(decorator(failing(ValueError())))
-    (policy,) = getattr(test, _context.RETRY_ATTRIBUTE)
-    monkeypatch.setattr(_context.current, "gang_retries", (policy,))
+    (policy,) = getattr(test, process_context.RETRY_ATTRIBUTE)
+    monkeypatch.setattr(process_context.current, "gang_retries", (policy,))
     with pytest.raises(ValueError):
         test()
     assert calls_made(decorator, ValueError()) == 2
@@ -184,7 +185,7 @@ def test_only_the_running_tests_own_policies_are_left_to_the_launcher(monkeypatc
 
 def test_policies_are_kept_innermost_first():
     test = rerun_on_exception(max_try=2)(rerun_on_exception(max_try=3)(lambda: None))
-    assert [policy.max_try for policy in getattr(test, _context.RETRY_ATTRIBUTE)] == [3, 2]
+    assert [policy.max_try for policy in getattr(test, process_context.RETRY_ATTRIBUTE)] == [3, 2]
 
 
 def skip_reason(decorator):

@@ -9,7 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import disttest
-from disttest._bazel import LAUNCHER_ONLY_VARIABLES
+from disttest._config.bazel import LAUNCHER_ONLY_VARIABLES
 
 ROOT = Path(disttest.__file__).absolute().parent.parent
 # Only a guard against a hung run; no test depends on its value.

@@ -2,6 +2,13 @@
 
 from disttest._diagnosis.causes.cause import Cause
 from disttest._diagnosis.causes.collectives import destroyed_group, mismatch, unmatched
+from disttest._diagnosis.causes.divergence import (
+    collection_difference,
+    lone_skip,
+    lone_subtest_skips,
+    missed_faults,
+    subtests,
+)
 from disttest._diagnosis.causes.failures import (
     deaths,
     exceptions,
@@ -10,13 +17,6 @@ from disttest._diagnosis.causes.failures import (
     late_deaths,
 )
 from disttest._diagnosis.causes.hangs import deadlock, halted, timed_out_on_absence
-from disttest._diagnosis.causes.partings import (
-    collection_difference,
-    lone_skip,
-    lone_subtest_skips,
-    missed_faults,
-    subtests,
-)
 
 __all__ = [
     "Cause",

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from disttest import errors
 from disttest._diagnosis import states, wording
 from disttest._diagnosis.causes.cause import Cause
-from disttest._diagnosis.matching import Issue, Meeting
+from disttest._diagnosis.matching import IssuedCall, MatchedCalls
 from disttest._protocol.calls import Call
 
 _ASPECT_NAMES = {
@@ -21,7 +21,7 @@ _ASPECT_NAMES = {
 SAME_ORDER = "Make every member of a group call the same collectives, in the same order"
 
 
-def mismatch(meeting: Meeting, hangs: bool) -> Cause:
+def mismatch(meeting: MatchedCalls, hangs: bool) -> Cause:
     aspect = meeting.disagreement
     assert aspect is not None
     sides = collections.defaultdict(list)
@@ -29,7 +29,7 @@ def mismatch(meeting: Meeting, hangs: bool) -> Cause:
         if (value := getattr(part.call, aspect)) is not None:
             sides[value].append(part)
 
-    def trust(side: list[Issue]) -> tuple[bool, int, bool, int]:
+    def trust(side: list[IssuedCall]) -> tuple[bool, int, bool, int]:
         is_root = any(part.rank == part.call.root for part in side) and aspect != "root"
         return all(part.call.handling is None for part in side), len(side), is_root, -side[0].rank
 
@@ -67,7 +67,7 @@ def _value(call: Call, aspect: str) -> str:
     return str(call.operation if aspect == "family" else getattr(call, aspect))
 
 
-def unmatched(meeting: Meeting) -> Cause:
+def unmatched(meeting: MatchedCalls) -> Cause:
     call = meeting.parts[0].call
     present = tuple(part.rank for part in meeting.parts)
     return Cause(
@@ -81,7 +81,7 @@ def unmatched(meeting: Meeting) -> Cause:
     )
 
 
-def destroyed_group(issues: Sequence[Issue]) -> Cause:
+def destroyed_group(issues: Sequence[IssuedCall]) -> Cause:
     call = issues[0].call
     return Cause(
         tuple({issue.rank: None for issue in issues if issue.call.site == call.site}),

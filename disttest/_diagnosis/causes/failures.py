@@ -7,11 +7,12 @@ import re
 import signal
 from collections.abc import Iterator, Sequence
 
-from disttest import _processes, errors
+from disttest import errors
 from disttest._diagnosis import stacks, wording
 from disttest._diagnosis.causes.cause import Cause
 from disttest._diagnosis.matching import Matching
 from disttest._diagnosis.records import RankRecord, Rules
+from disttest._platform import processes
 from disttest._protocol import events
 
 _OVERFLOWED_BUFFER = "op.preamble.length <= op.nbytes"
@@ -69,7 +70,7 @@ def deaths(records: Sequence[RankRecord], matching: Matching, rules: Rules) -> I
             alike[code, stacks.site(record.stack)].append(record)
     for (code, site), dead in alike.items():
         record = dead[0]
-        how = _processes.describe_exit(code)
+        how = processes.describe_exit(code)
         error: errors.DistributedError = errors.ProcessFailure(record.rank, rules.activity, how)
         details = stacks.render(record.stack)
         if not details and (issues := matching.issues[record.rank]):
@@ -99,7 +100,7 @@ def late_deaths(records: Sequence[RankRecord], rules: Rules) -> Iterator[Cause]:
         code = record.exit_code_later
         if code is None or rules.allows_exit(code) or (code == 0 and rules.exits_after_result):
             continue
-        summary = f"{_processes.describe_exit(code)} during teardown"
+        summary = f"{processes.describe_exit(code)} during teardown"
         site, details = stacks.site(record.stack), stacks.render(record.stack)
         yield Cause((record.rank,), "ProcessFailure", summary, site, details, is_consequence=True)
 

@@ -6,10 +6,10 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from disttest import _frames
 from disttest._diagnosis import wording
 from disttest._diagnosis.causes.cause import Cause
 from disttest._diagnosis.records import RankRecord
+from disttest._platform import frames
 from disttest._protocol import events
 from disttest._protocol.commands import NodeKey
 
@@ -48,7 +48,7 @@ def lone_subtest_skips(records: Sequence[RankRecord]) -> Iterator[Cause]:
             summary = (
                 f"skipped a subtest ({reason.removeprefix('Skipped: ')}), but {others} did not"
             )
-            yield Cause(tuple(skipped), "PartialSkip", summary, _frames.site(path, line))
+            yield Cause(tuple(skipped), "PartialSkip", summary, frames.site(path, line))
 
 
 def missed_faults(records: Sequence[RankRecord]) -> Iterator[Cause]:

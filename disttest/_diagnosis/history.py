@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from disttest._diagnosis.matching import Issue, Matching
+from disttest._diagnosis.matching import IssuedCall, Matching
 from disttest._protocol.calls import Call
 from disttest._protocol.journal import Entry, Journal, JournalOverflow
 
 
-class Ledger:
+class CallHistory:
     def __init__(self, size: int) -> None:
-        self.issues: list[list[Issue]] = [[] for _ in range(size)]
+        self.issues: list[list[IssuedCall]] = [[] for _ in range(size)]
         self.lengths = [0] * size
         """How far each journal has been read."""
         self.has_gaps = False
@@ -56,7 +56,7 @@ class Ledger:
         if kind == Entry.ISSUED:
             if (call := self._calls[rank].get(value)) is None:
                 return False
-            issues.append(Issue(rank, position, call, position if call.blocking else None))
+            issues.append(IssuedCall(rank, position, call, position if call.blocking else None))
         elif earlier := next((one for one in reversed(issues) if one.position == value), None):
             if kind == Entry.REFUSED:
                 issues.remove(earlier)

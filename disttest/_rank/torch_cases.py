@@ -10,7 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from disttest import _context, _frames, _torch_private
+from disttest._config import process_context
+from disttest._platform import frames, torch_private
 from disttest._protocol import commands
 from disttest._rank.collection import LazyCollection
 from disttest._rank.outcomes import SKIPS, Outcomes
@@ -55,10 +56,10 @@ class TorchCaseWorker:
         case: Any = functools.reduce(getattr, command.class_names, module)
         # As in the processes that torch spawns. These tests may start processes of their own.
         multiprocessing.set_start_method("spawn", force=True)
-        _context.current.rank = None
+        process_context.current.rank = None
         self._has_told = False
         try:
-            if issubclass(case, _torch_private.test_harness().MultiProcessTestCase):
+            if issubclass(case, torch_private.test_harness().MultiProcessTestCase):
                 self.is_spent = True
                 self._run_once(case, command)
             else:
@@ -68,7 +69,7 @@ class TorchCaseWorker:
         except SystemExit as leaving:
             if self._has_told:
                 return None
-            if (reason := _torch_private.skip_reason(leaving.code)) is None:
+            if (reason := torch_private.skip_reason(leaving.code)) is None:
                 if not self.is_spent:
                     raise
                 return leaving.code if isinstance(leaving.code, int | None) else 1
@@ -112,4 +113,4 @@ class TorchCaseWorker:
     def _skip(self, error: BaseException, reason: str) -> None:
         if not self._has_told:
             self._has_told = True
-            self._outcomes.skipped(reason, _frames.site_of_exception(error))
+            self._outcomes.skipped(reason, frames.site_of_exception(error))

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from disttest._bazel import BazelEnvironment
-from disttest._context import DEFAULT_SEED
+from disttest._config.bazel import BazelEnvironment
+from disttest._config.process_context import DEFAULT_SEED
 
 PLUGIN_PREFIX = "--disttest-"
 LARGEST_WORLD = 256

@@ -11,7 +11,7 @@ import pytest
 from disttest._controller.plans import PLAN, Plan
 
 
-class Agenda:
+class Lookahead:
     def __init__(self, items: Sequence[pytest.Item], is_certain: bool) -> None:
         """It is not certain under xdist, where a worker is given only some of the items."""
         self._items = items
@@ -44,4 +44,4 @@ class Agenda:
 
 
 def can_share_gang(plan: Plan, other: Plan) -> bool:
-    return plan.shape == other.shape and not (plan.has_gang_to_itself or other.has_gang_to_itself)
+    return plan.spec == other.spec and not (plan.has_gang_to_itself or other.has_gang_to_itself)

@@ -9,9 +9,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from disttest._diagnosis import page
 from disttest._diagnosis.records import RankRecord
 from disttest._diagnosis.verdict import Verdict
+from disttest._report import page
 
 DEFAULT_FOLDER = "disttest-report"
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-\w{8}")

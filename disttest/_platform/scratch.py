@@ -10,7 +10,7 @@ import stat
 import tempfile
 from pathlib import Path
 
-from disttest._bazel import BazelEnvironment
+from disttest._config.bazel import BazelEnvironment
 
 # A Unix socket's path holds 107 bytes, and multiprocessing adds 32 to the temporary folder's.
 _LONGEST_TEMPORARY_PATH = 64

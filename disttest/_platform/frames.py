@@ -12,7 +12,7 @@ from types import FrameType
 
 from disttest._protocol.calls import Site
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _START_FOLDER = os.getcwd() + os.sep
 _RUNNER_PACKAGES = ("_pytest", "pluggy", "absl")

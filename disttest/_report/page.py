@@ -7,7 +7,7 @@ import html
 from collections.abc import Sequence
 
 from disttest._diagnosis import wording
-from disttest._diagnosis.matching import Issue, Matching, Meeting
+from disttest._diagnosis.matching import IssuedCall, MatchedCalls, Matching
 from disttest._diagnosis.verdict import Verdict
 
 _COLUMNS_BEFORE = 6
@@ -62,11 +62,11 @@ def _text(value: object) -> str:
     return html.escape(str(value)).replace("\0", "\\0")
 
 
-def _is_apart(meeting: Meeting) -> bool:
+def _is_apart(meeting: MatchedCalls) -> bool:
     return bool(meeting.absent or meeting.disagreement)
 
 
-def _columns(matching: Matching) -> list[list[Meeting]]:
+def _columns(matching: Matching) -> list[list[MatchedCalls]]:
     """Puts each meeting in the first column that comes after all earlier work of its ranks."""
     queues = [
         collections.deque(
@@ -74,7 +74,7 @@ def _columns(matching: Matching) -> list[list[Meeting]]:
         )
         for issues in matching.issues
     ]
-    placed: set[Meeting] = set()
+    placed: set[MatchedCalls] = set()
     columns = []
     while heads := list(dict.fromkeys(queue[0] for queue in queues if queue)):
         ready = [m for m in heads if all(queues[part.rank][0] is m for part in m.parts)]
@@ -113,7 +113,7 @@ def _lanes(verdict: Verdict) -> str:
     )
 
 
-def _cell(rank: int, column: Sequence[Meeting]) -> str:
+def _cell(rank: int, column: Sequence[MatchedCalls]) -> str:
     for meeting in column:
         if part := next((part for part in meeting.parts if part.rank == rank), None):
             return f'<td class="{"apart" if _is_apart(meeting) else "met"}">{_call(part)}</td>'
@@ -122,7 +122,7 @@ def _cell(rank: int, column: Sequence[Meeting]) -> str:
     return "<td></td>"
 
 
-def _call(issue: Issue) -> str:
+def _call(issue: IssuedCall) -> str:
     call = issue.call
     group = "" if call.group is None or call.group.is_default else wording.group(call.group)
     place = f"{call.site.path.rpartition('/')[2]}:{call.site.line}" if call.site else ""

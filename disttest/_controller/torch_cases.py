@@ -16,16 +16,17 @@ from typing import Any
 
 import pytest
 
-from disttest import _environment, _torch_private
-from disttest._compat import recognition
+from disttest._config import environment
+from disttest._config.options import DEFAULT_TIMEOUT, Options
+from disttest._controller import torch_classes
 from disttest._controller.interrupts import Interrupts
-from disttest._controller.plans import Shape, marker_arguments
+from disttest._controller.plans import GangSpec, marker_arguments
 from disttest._controller.pool import Pool
 from disttest._controller.reporting import Reporter
 from disttest._diagnosis.records import Rules
 from disttest._diagnosis.verdict import Verdict
-from disttest._gpu.leases import LeaseError
-from disttest._options import DEFAULT_TIMEOUT, Options
+from disttest._platform import torch_private
+from disttest._platform.gpu.leases import LeaseError
 from disttest._protocol import commands
 from disttest._zygote.client import ZygoteLost
 
@@ -45,14 +46,19 @@ class Supervisor:
     """A pytest plugin."""
 
     def __init__(
-        self, pool: Pool, reporter: Reporter, interrupts: Interrupts, options: Options, shape: Shape
+        self,
+        pool: Pool,
+        reporter: Reporter,
+        interrupts: Interrupts,
+        options: Options,
+        spec: GangSpec,
     ) -> None:
         self._pool = pool
         self._reporter = reporter
         self._interrupts = interrupts
         self._options = options
-        self._shape = shape
-        self._harness = harness = _torch_private.test_harness()
+        self._spec = spec
+        self._harness = harness = torch_private.test_harness()
         self._item: Any = None
         self._next_class: type | None = None
         self._verdict: Verdict | None = None
@@ -67,12 +73,12 @@ class Supervisor:
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, object, object]:
-        if not recognition.runs_its_own_ranks(getattr(item, "cls", None)):
+        if not torch_classes.runs_its_own_ranks(getattr(item, "cls", None)):
             return (yield)
         self._item, self._next_class = item, getattr(nextitem, "cls", None)
-        size = os.environ.get("WORLD_SIZE", str(self._shape.size))
+        size = os.environ.get("WORLD_SIZE", str(self._spec.size))
         try:
-            with _environment.variables_set({"WORLD_SIZE": size}):
+            with environment.variables_set({"WORLD_SIZE": size}):
                 return (yield)
         finally:
             if self._next_class is not self._item.cls:
@@ -167,7 +173,7 @@ class Supervisor:
         pool, item = self._pool, self._item
         is_lasting = not rules.exits_after_result
         if not is_lasting or pool.identity is not type(case):
-            verdict = pool.start(self._shape._replace(size=spawn.size), spawn.variables)
+            verdict = pool.start(self._spec._replace(size=spawn.size), spawn.variables)
             if verdict.outcome == "failed":
                 return verdict
             pool.identity = type(case)

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from disttest._environment import AGENT_STORE_VARIABLE, variables_set
+from disttest._config.environment import AGENT_STORE_VARIABLE, variables_set
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

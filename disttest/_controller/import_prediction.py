@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from disttest import _frames
+from disttest._platform import frames
 
 _LAZY_MODULES = ("torch._dynamo",)
 # Code that uses any of these names makes torch import the modules above.
@@ -59,7 +59,7 @@ def _references(thing: object, case: type | None) -> Iterator[tuple[str, object]
             yield from (("", member) for member in vars(thing).values())
     elif isinstance(thing, FunctionType):
         yield thing.__name__, getattr(thing, "__wrapped__", None)
-        if _frames.is_user(thing.__code__.co_filename):
+        if frames.is_user(thing.__code__.co_filename):
             names = set(_names(thing.__code__))
             values = [thing.__globals__.get(name) for name in names]
             modules = [value for value in values if _is_users(value)]
@@ -71,7 +71,7 @@ def _references(thing: object, case: type | None) -> Iterator[tuple[str, object]
 
 
 def _is_users(module: object) -> bool:
-    return type(module) is ModuleType and _frames.is_user(vars(module).get("__file__") or "<")
+    return type(module) is ModuleType and frames.is_user(vars(module).get("__file__") or "<")
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -1,1 +1,0 @@
-"""Runs the multi-process test cases of torch on our ranks."""
