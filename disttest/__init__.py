@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from disttest import errors as errors
 from disttest._config.process_context import World as World
+from disttest.errors import CollectiveWarning as CollectiveWarning
 
 if TYPE_CHECKING:
     from disttest import faults as faults
@@ -69,7 +70,7 @@ _NAMES_BY_MODULE = {
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
-__all__ = ["World", "errors", "faults", *_MODULE_BY_NAME]
+__all__ = ["CollectiveWarning", "World", "errors", "faults", *_MODULE_BY_NAME]
 
 
 def _load(name: str) -> object:

@@ -7,38 +7,41 @@ A rank that is killed or frozen on purpose is no failure. A fault that never str
 
 from __future__ import annotations
 
-import math
+import reprlib
 import sys
-from typing import Literal
 
 from disttest._config import process_context
 from disttest._platform import frames
-from disttest._protocol.events import Fault
+from disttest._protocol.events import Fault, FaultKind
 from disttest.errors import ConfigurationError, InvalidArgument, RankOutOfBounds
 
 __all__ = ["delay", "freeze", "kill"]
 __tracebackhide__ = True
 
+_LONGEST_SLEEP = 1e9
+
 
 def kill(rank: int, *, at_collective: int | None = None) -> None:
     """Ends the rank with SIGKILL, so that its connections close."""
-    _plan("kill", rank, at_collective)
+    _plan(FaultKind.KILL, rank, at_collective)
 
 
 def freeze(rank: int, *, at_collective: int | None = None) -> None:
     """Stops the rank for the rest of the test, with its connections open."""
-    _plan("freeze", rank, at_collective)
+    _plan(FaultKind.FREEZE, rank, at_collective)
 
 
 def delay(rank: int, seconds: float, *, at_collective: int | None = None) -> None:
     """Makes the rank sleep, and then go on."""
-    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
-        raise InvalidArgument("seconds", f"got {seconds!r}", "a number above 0")
-    _plan("delay", rank, at_collective, seconds)
+    if not isinstance(seconds, int | float) or not 0 < seconds <= _LONGEST_SLEEP:
+        raise InvalidArgument(
+            "seconds", f"got {reprlib.repr(seconds)}", "a number above 0, up to 1e9"
+        )
+    _plan(FaultKind.DELAY, rank, at_collective, seconds)
 
 
 def _plan(
-    kind: Literal["kill", "freeze", "delay"],
+    kind: FaultKind,
     rank: int,
     at_collective: int | None,
     seconds: float = 0,
@@ -46,7 +49,7 @@ def _plan(
     inject = process_context.current.inject
     if inject is None:
         raise ConfigurationError(
-            f"faults.{kind} works only in a test that runs on ranks: "
+            f"faults.{kind.value} works only in a test that runs on ranks: "
             "give the test the `world` fixture"
         )
     size = len(process_context.current.rank_pids)

@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 
+def canonical(backend: str) -> str:
+    """torch reads a backend's name in any letter case, and so everything here does."""
+    return backend.lower()
+
+
 def torch_name(backend: str) -> str:
     return "gloo" if backend.lower() == "gloo_cuda" else backend
 

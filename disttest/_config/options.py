@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from disttest._config import backend_names
 from disttest._config.bazel import BazelEnvironment
 from disttest._config.process_context import DEFAULT_SEED
 
@@ -21,7 +22,7 @@ def _backends(text: str) -> list[str]:
     names = [text] if ":" in text else text.split(",")
     if not all(name.strip() for name in names):
         raise argparse.ArgumentTypeError(f"{text!r} has an empty name; write, say, gloo,nccl")
-    return [name.strip() for name in names]
+    return [backend_names.canonical(name.strip()) for name in names]
 
 
 def _whole_number(least: int, most: int) -> Callable[[str], int]:
@@ -57,6 +58,8 @@ def _modules(text: str) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class Option:
+    """The definition of one option."""
+
     name: str
     help: str
     metavar: str | None = None
@@ -117,6 +120,8 @@ OPTIONS = (
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The values of all options for one run."""
+
     backends: tuple[str, ...]
     """Empty if not given, like the next."""
     world_sizes: tuple[int, ...]

@@ -40,7 +40,7 @@ class World:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RetryPolicy:
-    """Which failures deserve another try, and how many tries there are in all."""
+    """The rule for which failures deserve another try, and for how many tries there are."""
 
     accepts: Callable[[BaseException], bool]
     max_try: int | None
@@ -53,7 +53,7 @@ def retry_policies(item: object) -> tuple[RetryPolicy, ...]:
 
 @dataclasses.dataclass
 class ProcessContext:
-    """Filled in by the launcher. The defaults describe a process that it did not start."""
+    """What the launcher has told this process. The defaults are for one that it did not start."""
 
     seed: int = DEFAULT_SEED
     rank: int | None = None

@@ -1,92 +1,118 @@
-"""Gets one test run on the right gang: through start-up, collection, phases and retries."""
+"""Runs one test on gangs: through its phases and retries, and to the end of each gang."""
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 
 from disttest._config import process_context
 from disttest._config.options import Options
+from disttest._controller import doubts, expansion, torch_classes
+from disttest._controller.gang import Gang
+from disttest._controller.gang_spec import GangSpec
 from disttest._controller.lookahead import Lookahead, can_share_gang
-from disttest._controller.plans import PLAN, GangSpec, Plan
-from disttest._controller.pool import LEAST_START_TIMEOUT, Pool
+from disttest._controller.other_plugins import PLUGIN_TIMEOUT
+from disttest._controller.plans import PLAN, Plan
+from disttest._controller.pool import Pool
+from disttest._controller.preparation import Obstacle, Preparation
+from disttest._controller.retries import Tries
 from disttest._diagnosis import causes
 from disttest._diagnosis.records import Rules
-from disttest._diagnosis.verdict import Verdict, failure
+from disttest._diagnosis.verdict import Outcome, Verdict
 from disttest._platform.scratch import remove_tree
 from disttest._protocol import commands
-
-# A gang that cannot start is given one more chance, with the next test.
-_START_ATTEMPTS = 2
-# Failures come in runs, and importing a whole large suite after each would be slow.
-_FILES_AFTER_A_FAILURE = 8
+from disttest._protocol.events import Health
+from disttest._report.descriptions import headline
 
 
 @dataclasses.dataclass
 class Result:
+    """All that there is to report of one test."""
+
     verdict: Verdict
     reached_test: bool = True
     closing: Verdict | None = None
-    """The failure of the gang's teardown, after a test that passed."""
+    """The failure of the gang's end, after a test that had not failed."""
     retries: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    shared_gpu_note: str | None = None
     reported_under: str | None = None
     """The earlier test that shows the same obstacle in full."""
 
 
+@dataclasses.dataclass(frozen=True)
+class TorchCase:
+    """A test of one of torch's classes, at the moment when its harness would wait for the ranks."""
+
+    spec: GangSpec
+    command: Callable[[Path], commands.RunTorchCase]
+    """Takes the gang's folder."""
+    rules: Rules
+    has_successor: bool
+
+
 class Attempts:
-    def __init__(
-        self,
-        pool: Pool,
-        options: Options,
-        children: Mapping[commands.NodeKey, frozenset[str]],
-        collection_variables: Mapping[str, str],
-    ) -> None:
+    """The one way by which a test, of whatever kind, gets to run on ranks."""
+
+    def __init__(self, pool: Pool, preparation: Preparation, options: Options) -> None:
         self._pool = pool
+        self._preparation = preparation
         self._options = options
-        self._children = children
-        self._collection_variables = collection_variables
-        self._collected: set[Path] = set()
-        self._tests_on_gang = 0
-        self._last_gang_broke = False
-        self._failed_starts: collections.Counter[GangSpec] = collections.Counter()
-        self._obstacles: dict[tuple[GangSpec, Path | None], Result] = {}
 
     def run(self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead) -> Result:
-        policies = process_context.retry_policies(item)
-        tries = [1] * len(policies)
+        is_on_ranks = not item.stash[PLAN].spec.single_process
+        tries = Tries(process_context.retry_policies(item) if is_on_ranks else ())
         retries: list[str] = []
         while True:
-            result = self._run_phases(item, successor, lookahead)
-            index = _policy_to_apply(result, policies, tries)
-            if index is None:
-                result.retries[:0] = retries
-                return result
-            # As with nested calls, the inner decorators count afresh.
-            tries[: index + 1] = [*[1] * index, tries[index] + 1]
-            retries.append(result.verdict.causes[0].headline())
-            self._pool.tidy()
+            result = self._run_phases(item, successor, lookahead, tries)
+            verdict = result.verdict
+            if not (result.reached_test and tries.might_retry(verdict)):
+                break
+            if obstacles := tries.obstacles(verdict):
+                result.verdict = verdict.led_by(obstacles)
+                result.notes.append("not retried, since the rerun decorator does not accept this")
+                break
+            tries.use_one(verdict)
+            retries.append(headline(verdict.causes[0], verdict))
+        if _was_hindered_by_ranks(item, result.verdict):
+            expansion.amend(item, spec=item.stash[PLAN].spec._replace(single_process=True))
+            result = self._run_phases(item, None, lookahead, Tries(()))
+            result.notes.append("it failed on ranks, and so ran once with no group, as torch would")
+        result.retries[:0] = retries
+        return result
+
+    def run_torch_case(self, item: pytest.Item, case: TorchCase) -> Result:
+        live = self._pool.gang
+        gang = live if live and live.spec == case.spec else self._preparation.start(case.spec)
+        if isinstance(gang, Obstacle):
+            return Result(gang.verdict, reached_test=False)
+        command = case.command(gang.folder)
+        return self._run_step(item, gang, command, case.rules, case.has_successor, Tries(()))
 
     def _run_phases(
-        self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead
+        self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead, tries: Tries
     ) -> Result:
         plan = item.stash[PLAN]
-        shared_folder = self._pool.new_folder("test")
-        specs = [plan.spec._replace(size=size) for size in plan.phases] or [plan.spec]
-        for phase, spec in enumerate(specs):
-            if obstacle := self._make_ready(spec, item, lookahead):
-                result = dataclasses.replace(obstacle, retries=[], notes=[])
-                obstacle.reported_under = obstacle.reported_under or item.nodeid
+        shared_folder = self._pool.new_path("test")
+        for phase, spec in enumerate(plan.specs):
+            gang = self._preparation.gang_for(spec, item, lookahead)
+            if isinstance(gang, Obstacle):
+                result = Result(gang.verdict, False, reported_under=gang.reported_under)
+                gang.reported_under = gang.reported_under or item.nodeid
                 break
-            result = self._run_phase(item, successor, phase, shared_folder)
-            verdict = result.verdict
-            # A strict xfail may yet fail in a later phase.
-            is_early = verdict.causes and all(cause.is_unexpected_pass for cause in verdict.causes)
-            if (verdict.outcome != "passed" and not is_early) or result.closing:
+            self._preparation.tests_on_gang += 1
+            following = (
+                _key(successor) if successor and self._can_go_on_to(plan, successor) else None
+            )
+            command = commands.RunTest(
+                _key(item), following, shared_folder, phase, plan.check_collectives, plan.xfail
+            )
+            rules = Rules(timeout=plan.timeout, check_collectives=plan.check_collectives)
+            result = self._run_step(item, gang, command, rules, following is not None, tries)
+            if not _may_go_to_next_phase(result):
                 if plan.phases:
                     result.notes.append(f"this was phase {phase}, on {spec.size} ranks")
                 break
@@ -94,108 +120,74 @@ class Attempts:
             remove_tree(shared_folder)
         return result
 
-    def _run_phase(
-        self, item: pytest.Item, successor: pytest.Item | None, phase: int, shared_folder: Path
+    def _run_step(
+        self,
+        item: pytest.Item,
+        gang: Gang,
+        command: object,
+        rules: Rules,
+        goes_on: bool,
+        tries: Tries,
     ) -> Result:
-        pool, plan = self._pool, item.stash[PLAN]
-        self._tests_on_gang += 1
-        if successor and not self._can_go_on_to(plan, successor):
-            successor = None
-        command = commands.RunTest(
-            _key(item),
-            _key(successor) if successor else None,
-            shared_folder,
-            phase,
-            plan.check_collectives,
-            plan.xfail,
-        )
-        rules = Rules(timeout=plan.timeout, check_collectives=plan.check_collectives)
-        verdict = pool.step(lambda _: command, rules)
-        pool.forget_output(verdict)
+        rules = dataclasses.replace(rules, may_retry=tries.any_left, is_error=doubts.is_error)
+        if (limit := item.stash.get(PLUGIN_TIMEOUT, rules.timeout)) < rules.timeout:
+            rules = dataclasses.replace(
+                rules, timeout=limit, timeout_source="pytest-timeout's limit"
+            )
+        verdict = gang.step(command, rules)
+        self._pool.note_imports(verdict)
         result = Result(verdict)
+        if gang.placement and not gang.spec.single_process:
+            result.shared_gpu_note = gang.placement.note
         finished = filter(None, (record.result for record in verdict.records))
         result.retries.extend({text: None for each in finished for text in each.retries})
-        self._last_gang_broke = not verdict.gang_is_sound
-        if not (successor and verdict.gang_is_sound):
-            result.closing = pool.close(verdict.gang_is_sound, has_fixtures=successor is not None)
+        self._preparation.last_gang_broke = gang.health is not Health.SOUND
+        if goes_on and gang.health is Health.SOUND:
+            return result
+        is_final = (
+            verdict.failed and verdict.xfail_reason is None and not tries.might_retry(verdict)
+        )
+        ending = self._pool.end(is_hurried=is_final and not _passed_too_early(verdict))
+        if ending and verdict.failed and not _passed_too_early(verdict):
+            result.verdict = verdict.followed_by(ending)
+        else:
+            result.closing = ending
         return result
 
     def _can_go_on_to(self, plan: Plan, successor: pytest.Item) -> bool:
         return (
             can_share_gang(plan, successor.stash[PLAN])
-            and successor.path in self._collected
-            and self._tests_on_gang != self._options.recycle_after
+            and self._preparation.has_collected(successor)
+            and self._preparation.tests_on_gang != self._options.recycle_after
         )
-
-    def _make_ready(self, spec: GangSpec, item: pytest.Item, lookahead: Lookahead) -> Result | None:
-        """Returns what keeps the test from running, if anything does."""
-        pool, obstacles = self._pool, self._obstacles
-        while not (known := obstacles.get((spec, None)) or obstacles.get((spec, item.path))):
-            if pool.identity == spec and item.path in self._collected:
-                return None
-            if failed := self._start(spec):
-                return failed
-            # As in pytest, all files are imported before any fixture can affect an import.
-            most = _FILES_AFTER_A_FAILURE if self._last_gang_broke else None
-            for path in lookahead.files_for_gang(item, most):
-                if (spec, path) in obstacles:
-                    continue
-                verdict = self._collect(spec, path)
-                if verdict.stops_run:
-                    return Result(verdict, reached_test=False)
-                if verdict.outcome == "passed":
-                    self._collected.add(path)
-                    continue
-                obstacles[spec, path] = Result(verdict, reached_test=False)
-                if verdict.outcome == "failed":
-                    pool.discard()
-                    break
-        if not self._tests_on_gang:
-            pool.discard()
-        return known
-
-    def _start(self, spec: GangSpec) -> Result | None:
-        self._collected, self._tests_on_gang = set(), 0
-        verdict = self._pool.start(spec)
-        if verdict.outcome == "passed":
-            self._pool.identity = spec
-            del self._failed_starts[spec]
-            return None
-        self._failed_starts[spec] += 1
-        result = Result(verdict, reached_test=False)
-        if self._failed_starts[spec] >= _START_ATTEMPTS:
-            self._obstacles[spec, None] = result
-        return result
-
-    def _collect(self, spec: GangSpec, path: Path) -> Verdict:
-        command = commands.Collect(path, self._collection_variables if spec.single_process else {})
-        timeout = max(self._options.case_timeout, LEAST_START_TIMEOUT)
-        verdict = self._pool.step(lambda _: command, Rules(f"the import of {path.name}", timeout))
-        self._pool.forget_output(verdict)
-        if verdict.outcome != "passed":
-            return verdict
-        difference = causes.collection_difference(verdict.records, self._children, path)
-        return verdict if difference is None else failure(difference, verdict)
 
 
 def _key(item: pytest.Item) -> commands.NodeKey:
     return commands.NodeKey(item.path, item.stash[PLAN].nodeid)
 
 
-def _policy_to_apply(
-    result: Result, policies: tuple[process_context.RetryPolicy, ...], tries: list[int]
-) -> int | None:
-    verdict = result.verdict
-    is_final = verdict.stops_run or verdict.xfail_reason is not None or not result.reached_test
-    if verdict.outcome != "failed" or is_final or verdict.rules.single_process:
-        return None
-    cause = verdict.causes[0]
-    for index, policy in enumerate(policies):
-        if cause.raised is not None:
-            accepts = index in cause.raised.retry_policies
-        else:
-            error = cause.error or RuntimeError(cause.headline())
-            accepts = cause.kind != "PartialSkip" and policy.accepts(error)
-        if accepts and (policy.max_try is None or tries[index] < policy.max_try):
-            return index
-    return None
+def _may_go_to_next_phase(result: Result) -> bool:
+    has_passed = result.verdict.outcome is Outcome.PASSED or _passed_too_early(result.verdict)
+    return has_passed and result.closing is None
+
+
+def _passed_too_early(verdict: Verdict) -> bool:
+    """A strict xfail that has passed may yet fail in a later phase."""
+    return verdict.failed and all(
+        isinstance(cause, causes.RejectedReport) and cause.is_unexpected_pass
+        for cause in verdict.causes
+    )
+
+
+def _was_hindered_by_ranks(item: pytest.Item, verdict: Verdict) -> bool:
+    """Whether a plain test beside torch's classes failed for a group that it never asked for."""
+    if not verdict.failed or verdict.stopper or item.stash[PLAN].spec.single_process:
+        return False
+    first = verdict.causes[0]
+    if not isinstance(first, causes.Exceptions) or not torch_classes.is_plain_neighbour(item):
+        return False
+    if "default process group twice" in first.first.message:
+        return True
+    # A test that one rank passed, or that issued a call, has something to say on ranks.
+    is_alike = len(first.ranks) == len(verdict.records) and not any(verdict.matching.calls)
+    return is_alike and torch_classes.is_torchs_test_case(item)

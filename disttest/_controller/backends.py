@@ -6,11 +6,13 @@ import functools
 from typing import NamedTuple
 
 from disttest._config import backend_names
-from disttest._controller.plans import GangSpec
+from disttest._controller.gang_spec import GangSpec
 from disttest._platform.gpu import devices, placement
 
 
-class Obstacle(NamedTuple):
+class Unfitness(NamedTuple):
+    """The reason why a backend cannot run here."""
+
     message: str
     is_unknown: bool = False
     """A mistake wherever it is written, so never a reason to skip."""
@@ -18,6 +20,8 @@ class Obstacle(NamedTuple):
 
 
 class Backends:
+    """What this torch and this machine have to offer."""
+
     def __init__(self, share_gpu: bool | None) -> None:
         self._share_gpu = share_gpu
 
@@ -30,12 +34,12 @@ class Backends:
             return 0
         return placement.devices_needed(spec.size, len(self.gpus), self._share_gpu)
 
-    def obstacle(self, spec: GangSpec) -> Obstacle | None:
+    def obstacle(self, spec: GangSpec) -> Unfitness | None:
         if (needed := self.gpus_needed(spec)) and needed > len(self.gpus):
             message = placement.shortage(spec.backend, needed, len(self.gpus))
             unbuilt = _unbuilt(spec.backend)
             also = f". Also, {unbuilt.message}" if unbuilt else ""
-            return Obstacle(message + also, is_infrastructure=True)
+            return Unfitness(message + also, is_infrastructure=True)
         return _unbuilt(spec.backend)
 
     def refusal_to_share(self, spec: GangSpec) -> str | None:
@@ -45,7 +49,7 @@ class Backends:
 
 
 @functools.cache
-def _unbuilt(backend: str) -> Obstacle | None:
+def _unbuilt(backend: str) -> Unfitness | None:
     if backend == "gloo":  # Spares a plain pytest controller the import.
         return None
     import torch
@@ -55,18 +59,18 @@ def _unbuilt(backend: str) -> Obstacle | None:
     for name in backend_names.parts(backend):
         if name not in known:
             built = [each for each in known if dist.is_backend_available(each)]
-            return Obstacle(
+            return Unfitness(
                 f"unknown backend {name!r}. This torch has {', '.join(built)}; register a custom "
                 "backend in conftest.py, with torch.distributed.Backend.register_backend",
                 is_unknown=True,
             )
         if not dist.is_backend_available(name):
-            return Obstacle(
+            return Unfitness(
                 f"backend {name} is not built into torch {torch.__version__}. Install a build "
                 "that has it (under Bazel, pass --config=gpu), or use another backend"
             )
     if backend_names.uses_gpus(backend) and not torch.backends.cuda.is_built():
-        return Obstacle(
+        return Unfitness(
             f"backend {backend} needs CUDA, which is not built into torch {torch.__version__}. "
             "Install a CUDA build (under Bazel, pass --config=gpu), or use the gloo backend"
         )

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import pytest
-from _pytest import skipping
 
 from disttest._controller.plans import PLAN, Plan
+from disttest._platform import pytest_private
 
 ORIGINAL = pytest.StashKey[pytest.Item]()
 
@@ -22,13 +22,8 @@ def expand(item: pytest.Item, plans: Sequence[Plan]) -> list[pytest.Item]:
 
 def _copy_for(item: pytest.Item, plan: Plan) -> pytest.Item:
     path, line, title = item.location
-    clone = copy.copy(item)
-    clone.stash = pytest.Stash()
+    clone = pytest_private.copy_item(item)
     clone.stash[PLAN], clone.stash[ORIGINAL] = plan, item
-    clone.own_markers = list(item.own_markers)
-    clone.user_properties = []
-    clone.keywords = type(item.keywords)(clone)  # type: ignore[call-arg]
-    clone.keywords.update(item.keywords._markers)  # type: ignore[attr-defined]
     if plan.spec.single_process:
         return clone
     combination = plan.spec.name
@@ -39,10 +34,7 @@ def _copy_for(item: pytest.Item, plan: Plan) -> pytest.Item:
 
     clone.name = named(item.name)
     vars(clone)["location"] = (path, line, named(title) if title.endswith(item.name) else title)
-    if hasattr(item, "_id"):  # pytest 9.2
-        clone._id = type(item._id).parse(named(item.nodeid))
-    else:
-        clone._nodeid = named(item.nodeid)  # type: ignore[attr-defined]
+    pytest_private.set_nodeid(clone, named(item.nodeid))
     return clone
 
 
@@ -54,7 +46,7 @@ def honour_late_marks(item: pytest.Item, marks: Sequence[pytest.Mark]) -> None:
     """A conftest may have picked the item by its combination, which the ranks' items lack."""
     probe = copy.copy(item)
     probe.own_markers, probe.parent = list(marks), None
-    if skip := skipping.evaluate_skip_marks(probe):
-        amend(item, skip_reason=skip.reason)
-    elif (xfail := skipping.evaluate_xfail_marks(probe)) and xfail.raises is None:
+    if (reason := pytest_private.skip_reason(probe)) is not None:
+        amend(item, skip_reason=reason)
+    elif (xfail := pytest_private.evaluate_xfail(probe)) and xfail.raises is None:
         amend(item, xfail={"reason": xfail.reason, "strict": xfail.strict, "run": xfail.run})

@@ -8,15 +8,16 @@ from disttest._config.environment import LOOPBACK
 
 
 class HeldStore:
-    """Only a listening socket, until a rank connects: most tests never do."""
+    """A listening socket that becomes a store when a rank connects. Most tests never do."""
 
     def __init__(self) -> None:
         self._listener = socket.create_server((LOOPBACK, 0), backlog=1024)
         self.port: int = self._listener.getsockname()[1]
         self._store: object = None
 
-    def fileno(self) -> int:
-        return self._listener.fileno()
+    def fileno(self) -> int | None:
+        """What becomes readable when a rank connects; None once it is served."""
+        return self._listener.fileno() if self._store is None else None
 
     def serve(self) -> None:
         import torch.distributed as dist

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -17,6 +18,8 @@ _ECHO_SECONDS = 3.0
 
 
 class Interrupts:
+    """The reason, once there is one, for which the run must stop."""
+
     def __init__(self) -> None:
         self.reason: str | None = None
         self._since = 0.0
@@ -28,6 +31,11 @@ class Interrupts:
         for number in STOP_SIGNALS:
             if signal.getsignal(number) is not signal.SIG_IGN:
                 signal.signal(number, self._handle)
+        os.register_at_fork(after_in_child=self._uninstall)
+
+    def request(self, reason: str) -> None:
+        """Ends the run after the running test, or in it if that is on ranks."""
+        self.reason = self.reason or reason
 
     def stop_after(self, seconds: float, reason: str) -> None:
         def expire() -> None:
@@ -53,6 +61,13 @@ class Interrupts:
             self._deferring = False
             for number, handler in borrowed.items():
                 signal.signal(number, handler)
+
+    def _uninstall(self) -> None:
+        """A process that a conftest forks must die of a signal as any other does."""
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) == self._handle:
+                is_keyboard = number == signal.SIGINT
+                signal.signal(number, signal.default_int_handler if is_keyboard else signal.SIG_DFL)
 
     def _handle(self, number: int, frame: object) -> None:
         is_first = self.reason is None

@@ -8,21 +8,21 @@ import re
 import sys
 from pathlib import Path
 
-from disttest._diagnosis.records import LogSpan
-
 _HEAD_BYTES = 8_000
 _TAIL_BYTES = 24_000
+_LARGEST_LOG = 16 * 2**20
 _LONGEST_LIVE_LINE = 1 << 16
 _GLOO_GREETING = re.compile(r"^\[Gloo\] Rank \d+ is connected to .*\n", re.M)
 
 
 class RankOutput:
+    """The file that has a rank's stdout and stderr."""
+
     def __init__(self, path: Path, live_prefix: str | None) -> None:
-        self._path = path
         self._fd = os.open(path, os.O_RDONLY | os.O_CREAT)
         self._live_prefix = live_prefix
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        self._taken = 0
+        self._taken = self._peeked = 0
         self._shown = 0
         self._partial_line = ""
 
@@ -40,19 +40,25 @@ class RankOutput:
         if to_the_end:
             self._print_partial_line()
 
-    def peek(self) -> tuple[str, LogSpan]:
+    def peek(self) -> str:
         """What was printed since `forget`, with the middle left out if it is huge."""
         start, end = self._taken, os.fstat(self._fd).st_size
+        self._peeked = end
         left_out = end - start - _HEAD_BYTES - _TAIL_BYTES
         if left_out > 0:
             gap = f"\n[{left_out} bytes left out]\n"
             text = self._text(start, _HEAD_BYTES) + gap + self._text(end - _TAIL_BYTES, _TAIL_BYTES)
         else:
             text = self._text(start, end - start) if end > start else ""
-        return _GLOO_GREETING.sub("", text), LogSpan(self._path, start, end)
+        return _GLOO_GREETING.sub("", text)
 
-    def forget(self, span: LogSpan) -> None:
-        self._taken = span.end
+    def peek_bytes(self) -> bytes:
+        """What `peek` last read, as it was written; or the end of it, if it is enormous."""
+        start = max(self._taken, self._peeked - _LARGEST_LOG)
+        return os.pread(self._fd, self._peeked - start, start)
+
+    def forget(self) -> None:
+        self._taken = self._peeked
 
     def close(self) -> None:
         os.close(self._fd)

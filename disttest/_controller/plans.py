@@ -4,36 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
+import reprlib
+import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 
-from disttest._config import process_context
+from disttest._config import backend_names, process_context
 from disttest._config.options import LARGEST_WORLD, Options
+from disttest._controller.gang_spec import GangSpec
+from disttest._platform import pytest_private
 
 DEFAULT_BACKEND = "gloo"
 DEFAULT_WORLD_SIZE = 2
 
 
-class GangSpec(NamedTuple):
-    """Tests of one spec can share a gang."""
-
-    backend: str
-    size: int
-    single_process: bool = False
-    """Then `size` only says how many GPUs to lend it."""
-    init: bool = True
-    own_gpus: bool = False
-
-    @property
-    def name(self) -> str:
-        return f"{self.backend}-w{self.size}"
-
-
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """One way in which a test runs, or the reason why it does not."""
+
     nodeid: str
     """As the ranks know the test: without the combination."""
     spec: GangSpec
@@ -51,6 +41,11 @@ class Plan:
         return self.skip_reason is None and self.error is None
 
     @property
+    def specs(self) -> list[GangSpec]:
+        """One for each phase."""
+        return [self.spec._replace(size=size) for size in self.phases] or [self.spec]
+
+    @property
     def has_gang_to_itself(self) -> bool:
         return self.fresh or bool(self.phases) or not self.spec.init
 
@@ -60,6 +55,10 @@ PLAN = pytest.StashKey[Plan]()
 
 def _is_size(value: object) -> bool:
     return type(value) is int and 1 <= value <= LARGEST_WORLD
+
+
+def _is_seconds(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value <= sys.float_info.max
 
 
 def _listed(value: Any) -> list[Any]:
@@ -76,7 +75,7 @@ _ARGUMENTS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "world_size": (_each(_is_size), f"{_SIZE}, or a list of them"),
     "backend": (_each(lambda name: isinstance(name, str) and bool(name)), "a name or a list"),
     "min_world_size": (_is_size, _SIZE),
-    "timeout": (lambda value: type(value) in (int, float) and 0 < value < math.inf, "seconds"),
+    "timeout": (_is_seconds, "a finite number of seconds above 0"),
     "phases": (lambda value: _each(_is_size)(value) and type(value) is not int, "a list of sizes"),
     "fresh": _SWITCH,
     "init": _SWITCH,
@@ -86,6 +85,8 @@ _ARGUMENTS: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 class Planner:
+    """The maker of plans, from the options and each test's markers."""
+
     def __init__(self, config: pytest.Config, options: Options, takes_all: bool) -> None:
         self._config = config
         self._options = options
@@ -117,7 +118,7 @@ class Planner:
 
     def _combinations(self, plan: Plan, given: dict[str, Any]) -> list[Plan]:
         options = self._options
-        backends = _listed(given.get("backend", ()))
+        backends = list(map(backend_names.canonical, _listed(given.get("backend", ()))))
         sizes = _listed(given.get("world_size", plan.phases[:1]))
         least = given.get("min_world_size", 1)
         if sizes and options.target_world_sizes and not {*sizes} & {*options.target_world_sizes}:
@@ -145,9 +146,7 @@ class Planner:
         return plans
 
     def _asks_for_ranks(self, item: pytest.Item, marks: list[pytest.Mark]) -> bool:
-        if getattr(getattr(item, "cls", None), process_context.RUNS_ON_RANKS_ATTRIBUTE, False):
-            return True
-        if "world" in getattr(item, "fixturenames", ()) and _uses_our_world(item):
+        if _takes_ranks_itself(item):
             return True
         if marks and self._project_owns_marker():
             return any(mark.kwargs and mark.kwargs.keys() <= _ARGUMENTS.keys() for mark in marks)
@@ -162,15 +161,28 @@ class Planner:
         )
 
 
+def asks_for_ranks(item: pytest.Item) -> bool:
+    """Whether the test was written with disttest in mind."""
+    return _takes_ranks_itself(item) or item.get_closest_marker("distributed") is not None
+
+
+def _takes_ranks_itself(item: pytest.Item) -> bool:
+    if getattr(getattr(item, "cls", None), process_context.RUNS_ON_RANKS_ATTRIBUTE, False):
+        return True
+    return "world" in getattr(item, "fixturenames", ()) and _uses_our_world(item)
+
+
 def marker_arguments(item: pytest.Item) -> dict[str, Any]:
     """The closest marker wins, one argument at a time."""
     marks = reversed(list(item.iter_markers("distributed")))
     return {name: value for mark in marks for name, value in mark.kwargs.items()}
 
 
-def _uses_our_world(item: Any) -> bool:
+def _uses_our_world(item: pytest.Item) -> bool:
     """A project's own fixture of that name hides ours, unless it asks for it."""
-    for definition in reversed(item._fixtureinfo.name2fixturedefs.get("world", ())):
+    if (definitions := pytest_private.fixture_definitions(item)) is None:
+        return True
+    for definition in reversed(definitions.get("world", ())):
         if definition.func.__module__ == "disttest._plugin":
             return True
         if "world" not in definition.argnames:
@@ -186,7 +198,7 @@ def _problem(marks: list[pytest.Mark], given: dict[str, Any]) -> str | None:
             return f"has no argument {name!r}; it takes {', '.join(_ARGUMENTS)}"
         is_valid, expected = _ARGUMENTS[name]
         if not is_valid(value):
-            return f"{name} must be {expected}, not {value!r}"
+            return f"{name} must be {expected}, not {reprlib.repr(value)}"
     if "phases" in given and "world_size" in given:
         return "give `phases` or `world_size`, not both: the first phase sets the world size"
     return None

@@ -1,184 +1,135 @@
-"""Keeps at most one gang alive, and starts, steps and ends it."""
+"""Starts gangs, and keeps at most one alive."""
 
 from __future__ import annotations
 
-import dataclasses
+import functools
+import hashlib
 import itertools
+import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from time import monotonic  # By name, or an ordinary test's mock would get the call.
 
 import pytest
 
-from disttest._config import backend_names, environment
 from disttest._config.options import Options
-from disttest._controller import backends
-from disttest._controller.gang import Gang
+from disttest._controller import backends, other_plugins
+from disttest._controller.gang import Gang, GangSettings
+from disttest._controller.gang_spec import GangSpec
 from disttest._controller.interrupts import Interrupts
-from disttest._controller.plans import GangSpec
-from disttest._controller.step import Step
+from disttest._controller.lookout import Notify
+from disttest._controller.step import Surroundings
 from disttest._controller.terminal import TerminalQueue
-from disttest._diagnosis.records import Rules
 from disttest._diagnosis.verdict import Verdict
 from disttest._platform import rank_coverage
 from disttest._platform.gpu.leases import Lease
-from disttest._platform.gpu.placement import Placement
-from disttest._platform.scratch import remove_tree
+from disttest._platform.infrastructure import InfrastructureFailure
+from disttest._platform.scratch import Scratch
 from disttest._protocol import commands
 from disttest._zygote.client import ZYGOTE, Zygote
 
 ABSL_FLAGS = pytest.StashKey[tuple[str, ...]]()
-# A short --case-timeout is meant for tests: imports and fixtures' teardown get at least these.
-LEAST_START_TIMEOUT = 60.0
-_LEAST_CLOSE_TIMEOUT = 10.0
+_HASH_SEED_VARIABLE = "PYTHONHASHSEED"
+# Each takes an interpreter that imports torch, and two are enough for the ranks to disagree.
+_HASH_SEEDS = 2
 
 
 class Pool:
-    def __init__(self, config: pytest.Config, options: Options, interrupts: Interrupts) -> None:
+    """The zygotes of a run, and its one live gang."""
+
+    def __init__(
+        self, config: pytest.Config, options: Options, interrupts: Interrupts, notify_stuck: Notify
+    ) -> None:
         self.backends = backends.Backends(options.share_gpu)
         self.gang: Gang | None = None
-        self.identity: object = None
-        """What a test must ask for to be run on the live gang."""
-        self.placement: Placement | None = None
+        self.stray_failures: list[Verdict] = []
+        """The failed ends of gangs that no test was there to be charged with."""
         self._config = config
         self._options = options
         self._interrupts = interrupts
-        self._terminal = TerminalQueue(config)
-        self._lease: Lease | None = None
+        self._surroundings = Surroundings(
+            monotonic, lambda: interrupts.reason, TerminalQueue(config), notify_stuck
+        )
         self._numbers = itertools.count()
-        self._modules_seen: dict[str, None] = {}
-        self._spent_folders: list[Path] = []
-        self._single_process = False
+        self._modules_wanted: dict[str, None] = {}
+        self._seeded_zygotes: list[Zygote] = []
 
     @property
     def zygote(self) -> Zygote:
-        config = self._config
-        if ZYGOTE not in config.stash:
-            args, folder = (
-                list(map(str, config.invocation_params.args)),
-                config.invocation_params.dir,
-            )
-            config.stash[ZYGOTE] = zygote = Zygote.spawn(
-                args, folder, self._options.preload, sys.path
-            )
-            config.add_cleanup(zygote.close)
-        return config.stash[ZYGOTE]
+        if ZYGOTE not in self._config.stash:
+            self._config.stash[ZYGOTE] = self._spawn(Scratch.create(), {})
+        return self._config.stash[ZYGOTE]
 
-    def new_folder(self, kind: str) -> Path:
-        """Not created yet."""
+    def zygotes_with_hash_seeds(self) -> Sequence[Zygote]:
+        """Forks share their string hashes, so ranks differ only if their zygotes do."""
+        if os.environ.get(_HASH_SEED_VARIABLE, "random") not in ("random", ""):
+            return [self.zygote]
+        while len(self._seeded_zygotes) < _HASH_SEEDS:
+            seed = _hash_seed(self._options.seed, len(self._seeded_zygotes))
+            zygote = self._spawn(self.zygote.scratch, {_HASH_SEED_VARIABLE: str(seed)})
+            self._seeded_zygotes.append(zygote)
+        for zygote in self._seeded_zygotes:
+            zygote.import_modules(self.zygote.imported)
+        return self._seeded_zygotes
+
+    def new_path(self, kind: str) -> Path:
+        """A name in the run's temporary folder that nothing has yet."""
         return self.zygote.scratch.root / f"{kind}-{next(self._numbers)}"
 
-    def start(self, spec: GangSpec, whole_environment: Mapping[str, str] | None = None) -> Verdict:
-        """With `whole_environment` the ranks get that and no group, as torch's cases expect."""
-        self.discard()
-        self.placement = placement = self._place(spec)
-        self.zygote.import_modules(self._modules_seen)
-        self._single_process = spec.single_process
-        is_live = self._config.getoption("capture", "fd") in ("no", "tee-sys")
-        is_live |= self._config.getoption("setupshow", False)
-        size = 1 if spec.single_process else spec.size
-        self.gang = gang = Gang(self.zygote, self.new_folder("gang"), size, is_live)
-        is_ours = whole_environment is None and not spec.single_process
-        coverage = rank_coverage.current_options()
+    def note_imports(self, verdict: Verdict) -> None:
+        """Later gangs inherit the parts of torch that these ranks had to import."""
+        for result in filter(None, (record.result for record in verdict.records)):
+            self._modules_wanted.update(dict.fromkeys(result.torch_modules))
 
-        def order_for(rank: int, files: commands.RankFiles) -> commands.Fork:
-            variables = dict(whole_environment or {})
-            if is_ours:
-                variables |= environment.rank_variables(rank, size, gang.store.port)
-                variables |= placement.variables(rank) if placement else {}
-                variables |= {} if spec.init else {environment.AGENT_STORE_VARIABLE: "True"}
-            elif placement:
-                variables["CUDA_VISIBLE_DEVICES"] = ",".join(placement.devices)
-            return commands.Fork(
-                None if spec.single_process else rank,
-                size,
-                files,
-                variables,
-                whole_environment is None,
-                self._options.seed,
-                self._config.stash.get(ABSL_FLAGS, ()),
-                coverage,
-            )
+    def start(self, spec: GangSpec) -> Verdict:
+        self.retire()
+        zygotes = self.zygotes_with_hash_seeds() if spec.torch_spawn else [self.zygote]
+        for zygote in zygotes:
+            zygote.import_modules(self._modules_wanted)
+        self.gang = Gang(spec, self.new_path("gang"), zygotes, self._lease(spec), self._settings())
+        return self.gang.start()
 
-        gang.fork(order_for)
-        rules = Rules("start-up", max(self._options.case_timeout, LEAST_START_TIMEOUT))
-        return self.step(
-            lambda rank: commands.Start(
-                pids=tuple(member.pid for member in gang.members),
-                backend=spec.backend,
-                torch_backend=backend_names.torch_name(spec.backend)
-                if is_ours and spec.init
-                else None,
-                store_file=gang.folder / "store",
-                gpu=placement.index(rank) if placement and is_ours else None,
-                held_port=gang.store.port if is_ours else None,
-                observes=self._options.diagnosis,
-            ),
-            rules,
+    def end(self, is_hurried: bool = False) -> Verdict | None:
+        """Ends the live gang, and returns the verdict if that fails."""
+        gang, self.gang = self.gang, None
+        return gang.end(is_hurried) if gang else None
+
+    def retire(self) -> None:
+        """Ends a gang that is alive although its last test has been reported."""
+        if failure := self.end():
+            self.stray_failures.append(failure)
+
+    def _settings(self) -> GangSettings:
+        config, options = self._config, self._options
+        order = functools.partial(
+            commands.Fork,
+            scratch=self.zygote.scratch.root,
+            seed=options.seed,
+            absl_flags=config.stash.get(ABSL_FLAGS, ()),
+            coverage=rank_coverage.current_options(),
+            pytest_options=other_plugins.options_for_ranks(config),
+        )
+        is_live = config.getoption("capture", "fd") in ("no", "tee-sys")
+        is_live |= config.getoption("setupshow", False)
+        return GangSettings(
+            self._surroundings, order, options.case_timeout, options.diagnosis, is_live
         )
 
-    def step(self, command_for: Callable[[int], object], rules: Rules) -> Verdict:
-        """A gang that fails is discarded."""
-        assert self.gang is not None
-        rules = dataclasses.replace(rules, single_process=self._single_process)
-        verdict = Step(self.gang, rules, self._interrupts, self._terminal).run(command_for)
-        for result in filter(None, (record.result for record in verdict.records)):
-            self._modules_seen.update(dict.fromkeys(result.torch_modules))
-        if verdict.outcome == "failed":
-            self.discard()
-        return verdict
+    def _spawn(self, scratch: Scratch, variables: dict[str, str]) -> Zygote:
+        self._config.add_cleanup(scratch.remove)
+        try:
+            zygote = Zygote.spawn(self._config, scratch, self._options.preload, variables)
+        except OSError as error:
+            raise InfrastructureFailure.of(error, "start the process that forks ranks") from None
+        self._config.add_cleanup(zygote.close)
+        return zygote
 
-    def forget_output(self, verdict: Verdict) -> None:
-        """So that the next test's report does not repeat it."""
-        for member, record in zip(
-            self.gang.members if self.gang else (), verdict.records, strict=False
-        ):
-            if record.log_span is not None:
-                member.output.forget(record.log_span)
-
-    def close(self, is_sound: bool, has_fixtures: bool) -> Verdict | None:
-        """Ends the gang in an orderly way, and returns the verdict if that fails."""
-        timeout = max(self._options.case_timeout, _LEAST_CLOSE_TIMEOUT)
-        failure = None
-        if self.gang and has_fixtures:
-            rules = Rules("teardown", timeout, check_collectives=is_sound)
-            verdict = self.step(lambda _: commands.TearDown(), rules)
-            # Collectives cannot be expected to work in a gang that the test has broken.
-            is_own = any(cause.is_users_own for cause in verdict.causes)
-            if verdict.causes and (is_sound or is_own or verdict.stops_run):
-                failure = verdict
-        if self.gang and is_sound:
-            rules = Rules("shutdown", min(timeout, LEAST_START_TIMEOUT), ends_by_exit=True)
-            verdict = self.step(lambda _: commands.Quit(), rules)
-            failure = verdict if verdict.outcome == "failed" else None
-        self.discard()
-        return failure
-
-    def discard(self) -> None:
-        gang, self.gang, self.identity = self.gang, None, None
-        if gang is not None:
-            self._spent_folders.append(gang.folder)
-            gang.end()
-
-    def tidy(self) -> None:
-        """To be called once the logs of ended gangs have been saved."""
-        while self._spent_folders:
-            remove_tree(self._spent_folders.pop())
-
-    def release_gpus(self) -> None:
-        if self._lease is not None:
-            self._lease.release()
-            self._lease = None
-
-    def _place(self, spec: GangSpec) -> Placement | None:
+    def _lease(self, spec: GangSpec) -> Lease | None:
         count = self.backends.gpus_needed(spec)
-        if self._lease is not None and len(self._lease.devices) != count:
-            self.release_gpus()  # Waiting while holding devices could deadlock.
-        if count == 0:
-            return None
-        if self._lease is None:
-            self._lease = Lease(self.backends.gpus, count, self._while_waiting(count))
-        return Placement(self._lease.devices, spec.size)
+        if count and (obstacle := self.backends.obstacle(spec)):
+            raise InfrastructureFailure(obstacle.message, "gpu")
+        return Lease(self.backends.gpus, count, self._while_waiting(count)) if count else None
 
     def _while_waiting(self, count: int) -> Callable[[], None]:
         calls = itertools.count()
@@ -192,3 +143,9 @@ class Pool:
                 print(text, file=sys.stderr, flush=True)
 
         return waiting
+
+
+def _hash_seed(seed: int, index: int) -> int:
+    """From 1, since 0 turns the hashes' randomness off."""
+    digest = hashlib.sha256(f"{seed} {index}".encode()).digest()
+    return int.from_bytes(digest[:4]) % (2**32 - 1) + 1

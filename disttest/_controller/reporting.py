@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import copy
 import os
-import shlex
+import sys
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -13,28 +14,39 @@ from typing import Any, Literal
 
 import pytest
 
-from disttest._config import backend_names, process_context
+from disttest import errors
 from disttest._config.bazel import BazelEnvironment
-from disttest._config.options import DEFAULT_TIMEOUT, PLUGIN_PREFIX, Options
+from disttest._config.options import Options
+from disttest._controller import doubts
 from disttest._controller.attempts import Result
 from disttest._controller.plans import PLAN
-from disttest._controller.pool import ABSL_FLAGS
-from disttest._diagnosis import causes, wording
-from disttest._diagnosis.verdict import Verdict
+from disttest._controller.rerun_line import rerun_command
+from disttest._diagnosis import causes
+from disttest._diagnosis.findings import divergence
+from disttest._diagnosis.records import RankRecord
+from disttest._diagnosis.rows import Row
+from disttest._diagnosis.verdict import Outcome, Verdict
+from disttest._platform import pytest_private
 from disttest._platform.gpu.placement import shared_memory_note
 from disttest._protocol import events
+from disttest._report import summary, wording
 from disttest._report.artifacts import DEFAULT_FOLDER, Artifacts
+from disttest._report.descriptions import hangs, headline
 from disttest._report.explanation import Explanation
 
+_GAPS = "the ranks issued calls faster than they could be read, so none was checked"
 _When = Literal["setup", "call", "teardown"]
 _Outcome = Literal["passed", "failed", "skipped"]
 
 
 class Reporter:
+    """The maker of pytest's reports from verdicts."""
+
     def __init__(self, config: pytest.Config, options: Options) -> None:
         self._config = config
         self._options = options
         self._bazel = BazelEnvironment.read()
+        self._told_bazel: set[str] = set()
         given = options.report_dir or self._bazel.outputs_dir
         self.artifacts = Artifacts(
             given or config.invocation_params.dir / DEFAULT_FOLDER,
@@ -53,8 +65,9 @@ class Reporter:
     def reports(self, item: pytest.Item, result: Result, start: float) -> list[pytest.TestReport]:
         """The last is always the teardown's."""
         verdict = result.verdict
+        properties = self._annotate(item, result)
         subtests = list(self._subtests(item, verdict))
-        if verdict.outcome == "failed":
+        if verdict.failed:
             reports = self._failed(item, result)
             reports[-2].start, reports[-2].duration = start, time.time() - start
         else:
@@ -70,8 +83,28 @@ class Reporter:
         sections = self.sections(result.closing or verdict)
         for report in reports[-2:]:
             report.sections.extend(sections)
+        reports[-1].user_properties.extend(properties)
         self._pass_on_warnings(item, verdict)
         return [*reports[:1], *subtests, *reports[1:]]
+
+    def amend(self, item: pytest.Item, report: pytest.TestReport, result: Result) -> None:
+        """Does the same for a test of torch's classes, whose report pytest has made."""
+        verdict = result.closing or result.verdict
+        item.user_properties.extend(self._annotate(item, result))
+        report.sections.extend(self.sections(verdict))
+        if report.failed and verdict.causes:
+            report.longrepr = self.explain(item, verdict, result.notes)
+        self._pass_on_warnings(item, result.verdict)
+
+    def report_stray(self, verdict: Verdict) -> None:
+        """For the failed end of a gang whose tests have all been reported."""
+        text = str(Explanation(self._config, verdict).representation())
+        self._write(["", "disttest: ranks failed after their last test:", text], red=True)
+        pytest_private.add_junit_error(self._config, "shutdown", text)
+
+    def notify_stuck(self, nodeid: str, records: Sequence[RankRecord], rows: Sequence[Row]) -> None:
+        title = f"disttest: the ranks of {nodeid} look stuck, but may yet go on:"
+        self._write(["", title, *hangs.looks_stuck(records, rows)], yellow=True)
 
     def sections(self, verdict: Verdict) -> list[tuple[str, str]]:
         if self._config.getoption("capture", "fd") == "no":
@@ -90,7 +123,9 @@ class Reporter:
         text = str(explanation.representation())
         outputs = "".join(record.output for record in verdict.records)
         uses_nccl = PLAN in item.stash and "nccl" in item.stash[PLAN].spec.backend
-        is_backend_fault = any(cause.kind == "BackendError" for cause in verdict.causes)
+        is_backend_fault = any(
+            isinstance(cause.error, errors.BackendError) for cause in verdict.causes
+        )
         shortage = shared_memory_note(text + outputs) if uses_nccl and is_backend_fault else None
         lines = [f"Note: {note}" for note in (*notes, shortage) if note]
         try:
@@ -98,7 +133,7 @@ class Reporter:
             lines.append(f"Logs: {self.shown(folder)}")
         except OSError as error:
             lines.append(f"Logs: not saved ({error}); choose another folder with --report-dir")
-        explanation.add(["", *lines, f"Rerun: {self._rerun_command(item)}"])
+        explanation.add(["", *lines, f"Rerun: {rerun_command(item, self._options, self._bazel)}"])
         return explanation.representation()
 
     def shown(self, path: os.PathLike[str]) -> str:
@@ -108,19 +143,60 @@ class Reporter:
             return f"{inside}, in the target's test.outputs"
         return os.fspath(path).removeprefix(f"{self._config.invocation_params.dir}{os.sep}")
 
+    def _write(self, lines: Sequence[str], **markup: bool) -> None:
+        """At once, even while pytest captures the output of one of torch's test cases."""
+        plugins = self._config.pluginmanager
+        terminal, capture = map(plugins.get_plugin, ("terminalreporter", "capturemanager"))
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            if terminal is None or hasattr(self._config, "workerinput"):
+                print(*lines, sep="\n", file=sys.stderr, flush=True)
+            else:
+                terminal.write_line("\n".join(lines), **markup)
+                terminal.flush()
+
+    def _annotate(self, item: pytest.Item, result: Result) -> list[tuple[str, object]]:
+        """Adds to the result's notes, and returns the same as JUnit properties."""
+        verdict = result.verdict
+        notes = (
+            [(summary.SHARED_GPU_PROPERTY, result.shared_gpu_note)]
+            if result.shared_gpu_note
+            else []
+        )
+        if result.retries:
+            has_passed = verdict.outcome is Outcome.PASSED and not result.closing
+            tries = len(result.retries) + 1
+            text = (
+                f"{'passed' if has_passed else 'ended'} on try {tries}, after {result.retries[0]}"
+            )
+            notes.append((summary.RETRIES_PROPERTY, text))
+            if has_passed:
+                self._bazel.warn(f"Passed on retry: {item.nodeid} {text}")
+        results = filter(None, (record.result for record in verdict.records))
+        checks_off = {text: None for each in results for text in each.checks_off}
+        if verdict.has_gaps:
+            checks_off[_GAPS] = None
+        for text in checks_off:
+            notes.append((summary.CHECKS_OFF_PROPERTY, text))
+            if text not in self._told_bazel:
+                self._told_bazel.add(text)
+                self._bazel.warn(f"Checks were off: {text}")
+        result.notes.extend(text for _, text in notes)
+        return list(notes)
+
     def _failed(self, item: pytest.Item, result: Result) -> list[pytest.TestReport]:
         verdict = result.verdict
         first = verdict.causes[0]
-        when = first.raised.when if first.raised else "call"
+        raised = first.first if isinstance(first, causes.Exceptions) else None
+        when = raised.when if raised else "call"
         teardown = _report(item, "teardown")
         own = _reports_of_one_rank(verdict)
         teardown.user_properties = list(own[-1]["user_properties"]) if own else []
         if verdict.xfail_reason is not None:
-            call = _report(item, "call", "skipped", first.headline())
+            call = _report(item, "call", "skipped", headline(first, verdict))
             call.wasxfail = verdict.xfail_reason
             return [_report(item, "setup"), call, teardown]
         if result.reported_under is not None:
-            longrepr = f"{first.headline()}\nSee {result.reported_under}"
+            longrepr = f"{headline(first, verdict)}\nSee {result.reported_under}"
         else:
             longrepr = self.explain(item, verdict, result.notes)
         if when == "setup" or not result.reached_test:
@@ -129,14 +205,14 @@ class Reporter:
             teardown.outcome, teardown.longrepr = "failed", longrepr
             return [_report(item, "setup"), _report(item, "call"), teardown]
         call = _report(item, "call", "failed", longrepr)
-        if first.raised and own:
+        if raised and own:
             rank = "" if verdict.rules.single_process else f", rank {first.ranks[0]}"
             call.sections = [(title + rank, text) for title, text in own[-1]["sections"]]
         return [_report(item, "setup"), call, teardown]
 
     def _subtests(self, item: pytest.Item, verdict: Verdict) -> Iterator[pytest.TestReport]:
         """Each subtest once, as failed if it failed on any rank. The test's report says why."""
-        for row in causes.subtests(verdict.records):
+        for row in divergence.subtests(verdict.records):
             failed = [data for data in row.values() if data["outcome"] == "failed"]
             shown = (failed or list(row.values()))[0]
             report = self._adopt(item, shown)
@@ -147,12 +223,12 @@ class Reporter:
                 own = (
                     cause
                     for cause in verdict.causes
-                    if cause.raised
-                    and cause.raised.subtest
-                    and title.endswith(cause.raised.subtest)
+                    if isinstance(cause, causes.Exceptions)
+                    and cause.first.subtest
+                    and title.endswith(cause.first.subtest)
                 )
                 if cause := next(own, None):
-                    report.longrepr = cause.headline(verdict.rules.single_process)
+                    report.longrepr = headline(cause, verdict)
             yield report
 
     def _adopt(self, item: pytest.Item, data: events.SerializedReport) -> pytest.TestReport:
@@ -162,8 +238,10 @@ class Reporter:
         return config.hook.pytest_report_from_serializable(config=config, data=renamed)  # type: ignore[no-any-return]
 
     def _pass_on_warnings(self, item: pytest.Item, verdict: Verdict) -> None:
+        for doubt in verdict.doubts:
+            doubts.warn(doubt)
         seen = [each for r in verdict.records if r.result for each in r.result.warnings]
-        for name, text, path, line in dict.fromkeys([*seen, *verdict.warnings]):
+        for name, text, path, line in dict.fromkeys(seen):
             # The class itself may live in a module that only the ranks have imported.
             category = getattr(builtins, name, None)
             if category is None:
@@ -177,32 +255,6 @@ class Reporter:
                     "location": None,
                 }
             )
-
-    def _rerun_command(self, item: pytest.Item) -> str:
-        options, plan = self._options, item.stash.get(PLAN, None)
-        settings: dict[str, object] = {}
-        if options.seed != process_context.DEFAULT_SEED:
-            settings["seed"] = options.seed
-        if self._bazel.target is not None:
-            extra = [f"--test_arg=--{name}={value}" for name, value in settings.items()]
-            gpu = ["--config=gpu"] if plan and backend_names.uses_gpus(plan.spec.backend) else []
-            return shlex.join(
-                ["bazel", "test", *gpu, self._bazel.target, f"--test_filter={item.nodeid}", *extra]
-            )
-        if options.backends:
-            settings["backend"] = plan.spec.backend if plan else options.backends[0]
-        if options.world_sizes:
-            settings["world-size"] = plan.spec.size if plan else options.world_sizes[0]
-        if options.case_timeout != DEFAULT_TIMEOUT:
-            settings["case-timeout"] = f"{options.case_timeout:g}"
-        is_launcher = self._config.pluginmanager.has_plugin(process_context.LAUNCHER_PLUGIN)
-        program, prefix = ("disttest", "--") if is_launcher else ("pytest", PLUGIN_PREFIX)
-        flags = [f"{prefix}{name}={value}" for name, value in settings.items()]
-        switches = {"single-process": options.single_process, "share-gpu": options.share_gpu}
-        flags += [f"{prefix}{name}" for name, is_on in switches.items() if is_on]
-        absl_flags = self._config.stash.get(ABSL_FLAGS, ())
-        test = f"{os.path.relpath(item.path, self._config.invocation_params.dir)}::"
-        return shlex.join([program, *flags, *absl_flags, test + item.nodeid.partition("::")[2]])
 
 
 def _report(

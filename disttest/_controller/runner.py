@@ -5,29 +5,33 @@ from __future__ import annotations
 import collections
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import NoReturn
 
 import pytest
-from _pytest.junitxml import xml_key
 
 from disttest._config.bazel import BazelEnvironment
 from disttest._config.options import Options
-from disttest._controller import expansion, import_prediction
-from disttest._controller.attempts import Attempts, Result
+from disttest._controller import expansion, import_prediction, torch_classes
+from disttest._controller.attempts import Attempts, Result, TorchCase
+from disttest._controller.gang_spec import GangSpec
 from disttest._controller.interrupts import INTERRUPTS, Interrupts
 from disttest._controller.lookahead import Lookahead
-from disttest._controller.plans import PLAN, GangSpec
+from disttest._controller.plans import PLAN
 from disttest._controller.pool import Pool
+from disttest._controller.preparation import Preparation
 from disttest._controller.reporting import Reporter
-from disttest._platform.gpu.leases import LeaseError
+from disttest._diagnosis import causes
+from disttest._diagnosis.records import RankRecord
+from disttest._diagnosis.rows import Row
+from disttest._platform import infrastructure, ownership, pytest_private
+from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._protocol.commands import NodeKey
-from disttest._report.summary import RETRIES_PROPERTY, SHARED_GPU_PROPERTY
-from disttest._zygote.client import ZygoteLost
+from disttest._report import wording
 
 
 class Runner:
-    """A pytest plugin."""
+    """The plugin that takes tests to the ranks, and brings their results back to pytest."""
 
     def __init__(
         self,
@@ -40,32 +44,94 @@ class Runner:
         self._config = config
         self._options = options
         self._first_spec = first_spec
-        self._bazel = BazelEnvironment.read()
         self._interrupts = config.stash.setdefault(INTERRUPTS, Interrupts())
-        self._pool = Pool(config, options, self._interrupts)
-        self._attempts = Attempts(self._pool, options, children, collection_variables)
+        self._pool = Pool(config, options, self._interrupts, self._notify_stuck)
+        preparation = Preparation(self._pool, options, children, collection_variables)
+        self._attempts = Attempts(self._pool, preparation, options)
         self._reporter = Reporter(config, options)
         self._lookahead = Lookahead((), is_certain=False)
         self._adopts_torch_cases = False
+        self._running = ""
+        self._last_ordinary: pytest.Item | None = None
         config.pluginmanager.register(self, "disttest-runner")
 
     def adopt_torch_cases(self) -> None:
         if not self._adopts_torch_cases:
-            from disttest._controller.torch_cases import Supervisor
+            from disttest._controller.torch_cases import TorchCases
 
             self._adopts_torch_cases = True
-            supervisor = Supervisor(
-                self._pool, self._reporter, self._interrupts, self._options, self._first_spec
+            cases = TorchCases(
+                self._run_torch_case, self._reporter, self._options, self._first_spec
             )
-            self._config.pluginmanager.register(supervisor)
+            self._config.pluginmanager.register(cases)
 
     def prepare(self, items: Sequence[pytest.Item]) -> None:
-        """Refuses a backend that the options name and this machine lacks; skips a marker's."""
         self._lookahead = Lookahead(items, is_certain=not hasattr(self._config, "workerinput"))
+        for path in self._lookahead.tests_in_file:
+            ownership.note_test_file(path)
+        try:
+            self._check_backends(items)
+            planned = [
+                item for item in items if PLAN in item.stash and item.stash[PLAN].needs_ranks
+            ]
+            torchs = [item for item in items if self._is_torch_case(item)]
+            if planned or torchs:
+                self._pool.zygote.import_modules(import_prediction.lazy_imports(planned + torchs))
+            if torchs:
+                self._pool.zygotes_with_hash_seeds()
+        except InfrastructureFailure as failure:
+            self._stop(failure)
+
+    def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        hooks = item.ihook
+        hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        with self._interrupts.deferred():
+            if item.stash[PLAN].needs_ranks:
+                reports = self._run_on_ranks(item, self._lookahead.next_on_ranks(nextitem))
+            else:
+                reports = self._reporter.without_ranks(item)
+            self._tear_down_local_fixtures(nextitem, reports[-1])
+            for report in reports:
+                hooks.pytest_runtest_logreport(report=report)
+            hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        if self._interrupts.reason is not None:
+            item.session.shouldstop = self._interrupts.reason
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        self._running = item.nodeid
+        if PLAN not in item.stash:
+            self._last_ordinary = item
+        try:
+            return (yield)
+        except InfrastructureFailure as failure:
+            self._stop(failure)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        with contextlib.suppress(InfrastructureFailure), self._interrupts.deferred():
+            self._pool.retire()
+        for verdict in self._pool.stray_failures:
+            self._reporter.report_stray(verdict)
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+        with contextlib.suppress(OSError):  # Each failure has said that its logs were not saved.
+            self._reporter.artifacts.write_page()
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if page := self._reporter.artifacts.page_path:
+            terminalreporter.write_line(f"disttest: report in {self._reporter.shown(page)}")
+
+    def _is_torch_case(self, item: pytest.Item) -> bool:
+        case = getattr(item, "cls", None)
+        return self._adopts_torch_cases and torch_classes.runs_its_own_ranks(case)
+
+    def _check_backends(self, items: Sequence[pytest.Item]) -> None:
+        """Refuses a backend that the options name and this machine lacks; skips a marker's."""
         items_by_spec = collections.defaultdict(list)
         for item in items:
             if PLAN in item.stash and item.stash[PLAN].needs_ranks:
-                items_by_spec[item.stash[PLAN].spec].append(item)
+                for spec in item.stash[PLAN].specs:
+                    items_by_spec[spec].append(item)
         backends = self._pool.backends
         for backend in self._options.backends:
             self._refuse_if_unfit(self._first_spec._replace(backend=backend, size=1))
@@ -78,95 +144,57 @@ class Runner:
             if reason := obstacle.message if obstacle else backends.refusal_to_share(spec):
                 for item in alike:
                     expansion.amend(item, skip_reason=reason)
-        will_run = [i for i in items if PLAN not in i.stash or i.stash[PLAN].needs_ranks]
-        if not self._adopts_torch_cases:
-            will_run = [item for item in will_run if PLAN in item.stash]
-        if will_run:
-            self._pool.zygote.import_modules(import_prediction.lazy_imports(will_run))
 
-    def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
-        hooks = item.ihook
-        hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        with self._interrupts.deferred():
-            if item.stash[PLAN].needs_ranks:
-                reports = self._run_on_ranks(item, self._lookahead.next_on_ranks(nextitem))
-            else:
-                reports = self._reporter.without_ranks(item)
-            _tear_down_local_fixtures(item, nextitem, reports[-1])
-            for report in reports:
-                hooks.pytest_runtest_logreport(report=report)
-            hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
-        if self._interrupts.reason is not None:
-            item.session.shouldstop = self._interrupts.reason
-
-    def pytest_sessionfinish(self) -> None:
-        with contextlib.suppress(ZygoteLost):
-            self._pool.discard()
-        self._pool.release_gpus()
-        with contextlib.suppress(OSError):  # Each failure has said that its logs were not saved.
-            self._reporter.artifacts.write_page()
-
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if page := self._reporter.artifacts.page_path:
-            terminalreporter.write_line(f"disttest: report in {self._reporter.shown(page)}")
+    def _refuse_if_unfit(self, spec: GangSpec) -> None:
+        if obstacle := self._pool.backends.obstacle(spec):
+            if obstacle.is_infrastructure:
+                raise InfrastructureFailure(obstacle.message, "gpu")
+            raise pytest.UsageError(obstacle.message)
 
     def _run_on_ranks(
         self, item: pytest.Item, successor: pytest.Item | None
     ) -> list[pytest.TestReport]:
         start = time.time()
-        try:
-            result = self._attempts.run(item, successor, self._lookahead)
-        except (ZygoteLost, LeaseError) as error:
-            self._stop_for_infrastructure("launcher", str(error))
-        properties = self._annotate(item, result)
-        reports = self._reporter.reports(item, result, start)
-        reports[-1].user_properties.extend(properties)
-        self._pool.tidy()
-        if successor is None:
-            self._pool.release_gpus()
-        if reason := (result.closing or result.verdict).stops_run:
-            item.session.shouldstop = reason
-        return reports
+        result = self._attempts.run(item, successor, self._lookahead)
+        self._conclude(item, result)
+        return self._reporter.reports(item, result, start)
 
-    def _annotate(self, item: pytest.Item, result: Result) -> list[tuple[str, object]]:
-        """Adds to the result's notes, and returns the same as JUnit properties."""
-        properties: list[tuple[str, object]] = []
-        placement = self._pool.placement
-        if placement and placement.note and not item.stash[PLAN].spec.single_process:
-            result.notes.append(placement.note)
-            properties.append((SHARED_GPU_PROPERTY, placement.note))
-        if result.retries:
-            has_passed = result.verdict.outcome == "passed" and not result.closing
-            tries = len(result.retries) + 1
-            text = (
-                f"{'passed' if has_passed else 'ended'} on try {tries}, after {result.retries[0]}"
-            )
-            result.notes.append(text)
-            properties.append((RETRIES_PROPERTY, text))
-            if has_passed:
-                self._bazel.warn(f"Passed on retry: {item.nodeid} {text}")
-        return properties
+    def _run_torch_case(self, item: pytest.Item, case: TorchCase) -> Result:
+        with self._interrupts.deferred():
+            result = self._attempts.run_torch_case(item, case)
+        self._conclude(item, result)
+        return result
 
-    def _refuse_if_unfit(self, spec: GangSpec) -> None:
-        if obstacle := self._pool.backends.obstacle(spec):
-            if obstacle.is_infrastructure:
-                self._stop_for_infrastructure("gpu", obstacle.message)
-            raise pytest.UsageError(obstacle.message)
+    def _conclude(self, item: pytest.Item, result: Result) -> None:
+        verdict = result.closing or result.verdict
+        if verdict.failed and (
+            note := infrastructure.full_folder_note(self._pool.zygote.scratch.root)
+        ):
+            result.notes.append(note)
+        if isinstance(stopper := verdict.stopper, causes.Interruption):
+            item.session.shouldstop = stopper.reason
+        elif stopper is not None:
+            item.session.shouldstop = f"{wording.ranks(stopper.ranks)} ended the run"
 
-    def _stop_for_infrastructure(self, component: str, description: str) -> NoReturn:
-        self._bazel.blame_infrastructure(component, description)
-        message = f"infrastructure failure: {description}"
-        if junit := self._config.stash.get(xml_key, None):  # Or its file would show no failure.
-            junit.pytest_collectreport(pytest.CollectReport(component, "failed", message, []))
-        raise pytest.UsageError(message)
+    def _notify_stuck(self, records: Sequence[RankRecord], rows: Sequence[Row]) -> None:
+        self._reporter.notify_stuck(self._running, records, rows)
 
+    def _stop(self, failure: InfrastructureFailure) -> NoReturn:
+        with contextlib.suppress(OSError):  # The disk may be what has failed.
+            BazelEnvironment.read().blame_infrastructure(failure.component, str(failure))
+        message = f"infrastructure failure: {failure}"
+        # Or the JUnit file would show no failure.
+        pytest_private.add_junit_error(self._config, failure.component, message)
+        raise pytest.UsageError(message) from None
 
-def _tear_down_local_fixtures(
-    item: pytest.Item, nextitem: pytest.Item | None, teardown: pytest.TestReport
-) -> None:
-    """An ordinary test before this one has left its wider fixtures to be finished now."""
-    state = item.session._setupstate
-    if state.stack:
-        call = pytest.CallInfo.from_call(lambda: state.teardown_exact(nextitem), "teardown")
+    def _tear_down_local_fixtures(
+        self, nextitem: pytest.Item | None, teardown: pytest.TestReport
+    ) -> None:
+        """An ordinary test before this one has left its wider fixtures to be finished now."""
+        if (last := self._last_ordinary) is None:
+            return
+        call = pytest.CallInfo.from_call(
+            lambda: pytest_private.tear_down(last, nextitem), "teardown"
+        )
         if call.excinfo is not None and not teardown.failed:
-            teardown.outcome, teardown.longrepr = "failed", item.repr_failure(call.excinfo)
+            teardown.outcome, teardown.longrepr = "failed", last.repr_failure(call.excinfo)

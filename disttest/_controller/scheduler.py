@@ -11,6 +11,7 @@ import pytest
 from disttest._config import environment, process_context
 from disttest._config.options import Options
 from disttest._controller import expansion, torch_classes
+from disttest._controller.other_plugins import Adapters
 from disttest._controller.plans import PLAN, Planner
 from disttest._protocol.commands import NodeKey
 
@@ -26,6 +27,8 @@ _NO_GROUP_ADVICE = (
 
 
 class Scheduler:
+    """The plugin that gives each test its plans, and orders them so that gangs are shared."""
+
     def __init__(self, config: pytest.Config, options: Options) -> None:
         self._config = config
         self._options = options
@@ -36,6 +39,11 @@ class Scheduler:
         if (self._takes_all or options.any_given) and not options.single_process:
             self._variables = environment.rank_variables(0, self._planner.first_spec.size, 0)
         self._runner: Runner | None = None
+        config.pluginmanager.register(Adapters(self._runs_elsewhere))
+        if self._takes_all and options.single_process:
+            from disttest._controller.session_hooks import SessionHooks
+
+            config.pluginmanager.register(SessionHooks())
 
     def pytest_report_header(self) -> str | None:
         is_used = self._takes_all or self._options.any_given
@@ -101,6 +109,10 @@ class Scheduler:
                 pytrace=False,
             )
 
+    def _runs_elsewhere(self, item: pytest.Item) -> bool:
+        case = getattr(item, "cls", None)
+        return PLAN in item.stash or (self._takes_all and torch_classes.runs_its_own_ranks(case))
+
     def _expands_early(self, node: object) -> TypeGuard[pytest.Item]:
         """One that is asked for as `test[1]` keeps that name until pytest has found it."""
         return isinstance(node, pytest.Item) and node.name not in self._requested_names
@@ -111,10 +123,9 @@ class Scheduler:
         return {f"{start.rpartition('::')[2]}[{rest}" for start, _, rest in parts if rest}
 
     def _expand(self, item: pytest.Item) -> list[pytest.Item]:
-        case = getattr(item, "cls", None)
-        if PLAN in item.stash or (self._takes_all and torch_classes.runs_its_own_ranks(case)):
+        if self._runs_elsewhere(item):
             return [item]
-        plans = self._planner.plans(item, torch_classes.needs_single_process(case))
+        plans = self._planner.plans(item, torch_classes.needs_single_process(item))
         return expansion.expand(item, plans)
 
     def _apply_late_marks(

@@ -1,290 +1,326 @@
-"""Sends one command to a gang, and watches the ranks until a verdict can be given."""
+"""One command to a gang, from its sending until a verdict can be given.
+
+RUNNING ──────────┬──────────────┬───────────────────────┐
+   └─ SETTLING ───┴─ LAST_PROBE ─┴─ DUMPING_STACKS ──────┴─ KILLING ── UNWINDING ── DONE
+"""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import enum
 import signal
-from collections.abc import Callable, Sequence
-from time import monotonic  # By name, or an ordinary test's mock would get the call.
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
-import pytest
-
-from disttest._controller.gang import Gang
-from disttest._controller.interrupts import Interrupts
-from disttest._controller.terminal import TerminalQueue
-from disttest._diagnosis import deadlock
+from disttest._controller.lookout import PROBE_INTERVAL, Lookout, Notify
+from disttest._controller.member import Member
+from disttest._controller.recording import Recording
+from disttest._diagnosis import settling
+from disttest._diagnosis.history import CallHistory
+from disttest._diagnosis.judge import judge
 from disttest._diagnosis.records import (
     Deadlocked,
-    Death,
     Halt,
     Interrupted,
     RankRecord,
+    RankState,
     Rules,
     TimedOut,
 )
-from disttest._diagnosis.verdict import Verdict, judge
+from disttest._diagnosis.settling import Patience
+from disttest._diagnosis.verdict import Verdict
+from disttest._diagnosis.waits import Waits
 from disttest._platform import processes
 from disttest._protocol import commands, events
 
 _TICK = 0.25
-# Ranks are looked at this often, once none has issued anything for as long.
-_LOOK_INTERVAL = 0.5
-# After a failure, how long a rank that is still running gets to fail in the same way.
-_GRACE = 0.5
-# The same while the only failure so far is a lost connection, or a traceback is on its way.
-_LONG_GRACE = 5.0
-# And while all failures so far are expected, since an xfail must not hide another rank's error.
-_XFAIL_GRACE = 30.0
+# Whoever drives a step comes back within a tick, so a longer gap is time spent suspended.
+_LONGEST_GAP = 2 * _TICK
 _ANSWER_LIMIT = 1.0
-_TEARDOWN_LIMIT = 5.0
+_ABANDON_LIMIT = 0.5
+TEARDOWN_LIMIT = 5.0
+_GRACE = {Patience.BRIEF: 0.5, Patience.LONG: 5.0, Patience.EXPECTED: 30.0}
+
+
+class Stage(enum.Enum):
+    """The state of a step."""
+
+    RUNNING = enum.auto()
+    """No rank has failed."""
+    SETTLING = enum.auto()
+    """One has. The others get time to fail too, or to be found waiting for it."""
+    LAST_PROBE = enum.auto()
+    """The ranks are asked once more what their threads are doing."""
+    DUMPING_STACKS = enum.auto()
+    """Those that hang write their stacks, and die of it."""
+    KILLING = enum.auto()
+    """Those that cannot go on are ended, so that no teardown can meet their calls."""
+    UNWINDING = enum.auto()
+    """Those that have failed, or were still running, tear their test down."""
+    DONE = enum.auto()
+
+
+class Terminal(Protocol):
+    """The terminal, which debuggers borrow in turn."""
+
+    @property
+    def in_use(self) -> bool: ...
+
+    def request(self, member: Member) -> None: ...
+
+    def release(self, member: Member) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    """All that a step knows of the world beyond its gang."""
+
+    clock: Callable[[], float]
+    interruption: Callable[[], str | None]
+    """Why the run must stop, if it must."""
+    terminal: Terminal
+    notify_stuck: Notify
 
 
 class Step:
+    """A state machine, fed with the ranks' events and a clock. It never waits and does no I/O."""
+
     def __init__(
-        self, gang: Gang, rules: Rules, interrupts: Interrupts, terminal: TerminalQueue
+        self,
+        members: Sequence[Member],
+        history: CallHistory,
+        rules: Rules,
+        surroundings: Surroundings,
     ) -> None:
-        self._gang = gang
+        self.stage = Stage.RUNNING
+        self._members = members
+        self._history = history
         self._rules = rules
-        self._interrupts = interrupts
-        self._terminal = terminal
-        self._records = [
-            RankRecord(rank, gone=not member.alive) for rank, member in enumerate(gang.members)
-        ]
-        self._decided = False
-        """From then on, whatever happens to a rank is a consequence."""
-        self._victims: set[int] = set()
-        self._failed_at: dict[int, float] = {}
-        self._unanswered: set[int] = set()
-        self._earlier_sights: list[events.ProbeReply | None] | None = None
-        self._next_look = monotonic() + _LOOK_INTERVAL
+        self._outside = surroundings
+        self._recording = Recording(members, rules)
+        self._lookout = Lookout(members, history, self._recording, rules, surroundings.notify_stuck)
+        self.records = self._recording.records
+        self._halt: Halt | None = None
+        self._last_reading = surroundings.clock()
+        self._now = 0.0
+        """The step's own time, which stands still under a debugger and under Ctrl-Z."""
+        self._stage_began = 0.0
+        self._next_probe = 0.0
+        self._abandoned: list[RankRecord] = []
 
-    def run(self, command_for: Callable[[int], object]) -> Verdict:
-        gang = self._gang
-        for rank, member in enumerate(gang.members):
-            member.channel.send(command_for(rank))
-        try:
-            halt = self._watch()
-        except pytest.fail.Exception:  # pytest-timeout's alarm
-            halt = TimedOut(self._rules.timeout)
-        is_failure = halt is not None or self._is_in_trouble()
-        if isinstance(halt, TimedOut | Interrupted):
-            self._take_last_look(halt)
-        gang.read_journals()
-        matching = gang.history.matching() if is_failure else gang.history.discrepancies()
-        self._decided = True
-        self._stop_unfinished(with_stacks=isinstance(halt, TimedOut | Interrupted))
-        if is_failure:
-            self._let_survivors_tear_down()
-        self._read_files()
-        rules = self._rules
-        if gang.history.has_gaps:
-            rules = dataclasses.replace(rules, check_collectives=False)
-        gang.history.start_over()
-        verdict = judge(self._records, matching, rules, halt)
-        if verdict.outcome == "failed" and not is_failure:
-            self._let_survivors_tear_down()
-            return judge(self._records, matching, rules, halt)  # Teardown may undo an xfail.
-        return verdict
+    @property
+    def longest_wait(self) -> float:
+        """The seconds within which `advance` must be called again, events or not."""
+        if self._outside.terminal.in_use:
+            return _TICK
+        due = self._next_probe if self.stage is Stage.SETTLING else self._rules.timeout
+        return min(_TICK, due - self._now) if due > self._now else _TICK
 
-    def _watch(self) -> Halt | None:
-        deadline = monotonic() + self._rules.timeout
-        while self._interrupts.reason is None:
-            if self._terminal.in_use:
-                paused = monotonic()
-                self._pump(_TICK)
-                deadline += monotonic() - paused
-            elif self._is_in_trouble():
-                self._await_other_failures(deadline)
-                if not self._terminal.in_use and self._interrupts.reason is None:
-                    return None
-            elif all(map(self._is_done, self._records)):
+    def note(self, rank: int, event: object) -> None:
+        self._read_clock()
+        member = self._members[rank]
+        if isinstance(event, events.Described):
+            self._history.describe(rank, event.number, event.call)
+        elif isinstance(event, events.WantsTerminal):
+            self._outside.terminal.request(member)
+        elif isinstance(event, events.ReleasedTerminal | events.Exited):
+            self._outside.terminal.release(member)
+        self._recording.note(rank, event, self._now)
+
+    def advance(self) -> None:
+        """Goes through as many stages as the events so far, and the time, allow."""
+        self._read_clock()
+        while self.stage is not Stage.DONE and (stage := self._next_stage()) is not None:
+            self.stage, self._stage_began = stage, self._now
+            self._enter(stage)
+
+    def verdict(self) -> Verdict:
+        matching = self._history.matching()
+        if not self._history.has_gaps:
+            return judge(self.records, matching, self._rules, self._halt)
+        unchecked = dataclasses.replace(self._rules, check_collectives=False)
+        verdict = judge(self.records, matching, unchecked, self._halt)
+        return dataclasses.replace(verdict, has_gaps=True, health=events.Health.BROKEN)
+
+    def _next_stage(self) -> Stage | None:
+        match self.stage:
+            case Stage.RUNNING | Stage.SETTLING if reason := self._outside.interruption():
+                return self._halt_with(Interrupted(reason))
+            case Stage.RUNNING | Stage.SETTLING if self._outside.terminal.in_use:
                 return None
-            elif monotonic() >= deadline:
-                return TimedOut(self._rules.timeout)
-            elif self._looks_deadlocked():
-                return Deadlocked()
-            else:
-                self._pump(min(_TICK, deadline - monotonic()))
-        return Interrupted(self._interrupts.reason)
+            case Stage.RUNNING:
+                return self._while_running()
+            case Stage.SETTLING:
+                return self._while_settling()
+            case Stage.LAST_PROBE:
+                return self._while_probing()
+            case Stage.DUMPING_STACKS:
+                return Stage.KILLING if self._killed_are_gone(_ANSWER_LIMIT) else None
+            case Stage.KILLING:
+                return Stage.UNWINDING if self._killed_are_gone(TEARDOWN_LIMIT) else None
+        return self._while_unwinding()
 
-    def _is_done(self, record: RankRecord) -> bool:
-        return record.gone or record.finished is not None or record.frozen_on_purpose
+    def _enter(self, stage: Stage) -> None:
+        match stage:
+            case Stage.SETTLING:
+                for record in self.records:
+                    record.reply = record.earlier_reply = None
+            case Stage.LAST_PROBE:
+                self._probe_for_the_last_time()
+            case Stage.DUMPING_STACKS:
+                stuck = self._close_records()
+                self._signal(stuck, commands.STACK_SIGNAL, signal.SIGCONT)
+            case Stage.KILLING:
+                if not self._recording.is_closed:
+                    self._close_records()
+                self._signal(self._killed(), signal.SIGKILL)
+            case Stage.UNWINDING:
+                for record in self._unfinished_survivors():
+                    self._members[record.rank].send(commands.Proceed())
+                for record in self._abandoned:
+                    self._members[record.rank].probe(commands.Abandon())
 
-    def _is_in_trouble(self) -> bool:
-        return any(record.has_failed or self._died_badly(record) for record in self._records)
+    def _halt_with(self, halt: Halt) -> Stage:
+        self._halt = halt
+        return Stage.KILLING if isinstance(halt, Deadlocked) else Stage.LAST_PROBE
 
-    def _died_badly(self, record: RankRecord) -> bool:
-        if record.death is None or record.killed_on_purpose:
-            return False
-        return not self._rules.allows_exit(record.death.code)
+    def _while_running(self) -> Stage | None:
+        if settling.is_in_trouble(self.records, self._rules):
+            return Stage.SETTLING
+        if not any(record.is_at_work for record in self.records):
+            self._lookout.read_journals(self._now)
+            has_threads = any(
+                each.finished and each.finished.other_threads for each in self.records
+            )
+            # Such a thread may yet make the missing call.
+            is_open = has_threads and self._history.matching().incomplete
+            return Stage.LAST_PROBE if is_open else Stage.KILLING
+        if self._now >= self._rules.timeout:
+            return self._halt_with(TimedOut(self._rules.timeout))
+        return self._halt_with(Deadlocked()) if self._lookout.finds_gang_stuck(self._now) else None
 
-    def _looks_deadlocked(self) -> bool:
-        now = monotonic()
-        if self._earlier_sights is not None and not self._unanswered:
-            earlier, self._earlier_sights = self._earlier_sights, None
-            self._next_look = now + _LOOK_INTERVAL
-            history = self._gang.history
-            if self._gang.read_journals() or history.has_gaps:
-                return False
-            return deadlock.is_deadlock(self._records, earlier, history.matching(), self._rules)
-        if now >= self._next_look and self._earlier_sights is None:
-            if self._gang.read_journals():
-                self._next_look = now + _LOOK_INTERVAL
-                return False
-            self._earlier_sights = [record.sight for record in self._records]
-            self._look([r for r in self._records if not (r.gone or r.frozen_on_purpose)])
-        return False
+    def _while_settling(self) -> Stage | None:
+        records, rules, spent = self.records, self._rules, self._time_in_stage
+        self._lookout.read_journals(self._now)
+        waits = Waits(records, self._history.matching(), check_collectives=True)
+        unsettled = settling.unsettled(records, waits, rules, spent > _GRACE[Patience.LONG])
+        if not unsettled:
+            return Stage.KILLING
+        patience = settling.patience(records, unsettled, rules)
+        is_overdue = self._now >= rules.timeout
+        if patience is Patience.WHOLE and is_overdue:
+            return self._halt_with(TimedOut(rules.timeout))
+        if patience is not Patience.WHOLE and (
+            spent > _GRACE[patience] or (is_overdue and spent > _GRACE[Patience.LONG])
+        ):
+            return Stage.KILLING
+        if spent < PROBE_INTERVAL:  # Most ranks are found waiting within milliseconds.
+            if self._now >= self._next_probe:
+                self._next_probe = self._now + max(0.005, spent / 4)
+                self._recording.probe(unsettled)
+        elif self._lookout.finds_gang_stuck(self._now) and patience is not Patience.LONG:
+            return self._halt_with(Deadlocked())
+        return None
 
-    def _await_other_failures(self, deadline: float) -> None:
-        """So that equal failures are folded, and a lost connection is traced to its cause."""
-        start = monotonic()
-        for record in self._records:
-            record.sight = None
-        while self._interrupts.reason is None and not self._terminal.in_use:
-            self._gang.read_journals()
-            waits = deadlock.waits(self._records, self._gang.history.matching(), True)
-            unsettled = [
-                record
-                for record in self._records
-                if not (self._is_done(record) or record.has_failed)
-                and (record.failing or not self._is_stuck(waits.get(record.rank)))
-            ]
-            if not unsettled or monotonic() - start > self._grace(unsettled, deadline - start):
-                return
-            self._look(unsettled)
-            self._pump_until(lambda: not self._unanswered, _TICK)
-            if any(not (record.sight and record.sight.waits_for) for record in unsettled):
-                self._pump(0.01)
-
-    def _grace(self, unsettled: Sequence[RankRecord], until_deadline: float) -> float:
-        expected = [r.expects_failure is not None for r in self._records if self._died_badly(r)]
-        for record in self._records:
-            expected += [e.xfail_reason is not None for e in record.raised if not e.lost_peer]
-        if expected and all(expected):
-            return max(_LONG_GRACE, min(_XFAIL_GRACE, until_deadline))
-        is_brief = expected and not any(record.failing for record in unsettled)
-        return _GRACE if is_brief else _LONG_GRACE
-
-    def _is_stuck(self, wait: deadlock.Wait | None) -> bool:
-        if wait is None or not wait.hopeless:
-            return False
-        # The neighbours of a dead rank are about to raise. Once one has, that tells enough.
-        is_told = any(raised.lost_peer for record in self._records for raised in record.raised)
-        return (
-            wait.call.on_stream
-            or is_told
-            or not any(self._records[rank].gone for rank in wait.absent)
+    def _probe_for_the_last_time(self) -> None:
+        if isinstance(self._halt, Interrupted):
+            self._excuse_stop_signals()
+        reachable = self._lookout.reachable()
+        for record in reachable:
+            record.stopped_by_signal = self._members[record.rank].is_stopped()
+        self._recording.probe(
+            [each for each in reachable if not each.stopped_by_signal], afresh=True
         )
 
-    def _take_last_look(self, halt: TimedOut | Interrupted) -> None:
-        if isinstance(halt, Interrupted):
-            for record in self._records:  # The same signal went to the whole group.
-                if record.death and -record.death.code in processes.STOP_SIGNALS:
-                    record.death = None
-        running = [record for record in self._records if not self._is_done(record)]
-        for record in running:
-            record.stopped_by_signal = processes.state_of(self._pid(record)) in ("T", "t")
-        self._look([record for record in running if not record.stopped_by_signal])
-        stopped = {record.rank for record in running if record.stopped_by_signal}
-        self._pump_until(lambda: self._unanswered <= stopped, _ANSWER_LIMIT)
-        for record in running:
-            record.unresponsive = record.rank in self._unanswered or record.stopped_by_signal
+    def _while_probing(self) -> Stage | None:
+        silent = [each for each in self.records if each.rank in self._recording.unanswered]
+        if self._time_in_stage < _ANSWER_LIMIT and not all(
+            each.stopped_by_signal for each in silent
+        ):
+            return None
+        for record in self._lookout.reachable():
+            record.unresponsive = record.stopped_by_signal or record in silent
             if record.unresponsive:
-                record.sight = None
+                record.reply = None
+        return Stage.KILLING if self._halt is None else Stage.DUMPING_STACKS
 
-    def _stop_unfinished(self, with_stacks: bool) -> None:
-        victims = [r for r in self._records if not (r.gone or r.finished or r.has_failed)]
-        if not victims:
-            return
-        ranks = [record.rank for record in victims]
-        self._victims.update(ranks)
-        # Stop all first, or the death of one would move the others on.
-        self._gang.signal(ranks, signal.SIGSTOP)
-        if with_stacks:
-            self._gang.signal(ranks, commands.STACK_SIGNAL)
-            self._gang.signal(ranks, signal.SIGCONT)
-            self._pump_until(lambda: all(record.gone for record in victims), _ANSWER_LIMIT)
-        self._gang.signal(ranks, signal.SIGKILL)
-        self._pump_until(lambda: all(record.gone for record in victims), _TEARDOWN_LIMIT)
+    def _excuse_stop_signals(self) -> None:
+        """The signal that interrupted the controller went to its whole group."""
+        for record in self.records:
+            if record.death and -record.death.code in processes.STOP_SIGNALS:
+                record.death = None
 
-    def _let_survivors_tear_down(self) -> None:
-        survivors = [record for record in self._records if not record.gone]
-        for record in survivors:
-            for command in (commands.Proceed(), commands.TearDown()):
-                self._gang.members[record.rank].channel.send(command)
+    def _close_records(self) -> list[RankRecord]:
+        """Stops the ranks that cannot go on, and returns them."""
+        self._lookout.read_journals(self._now)
+        self._recording.is_closed = True
+        left = [each for each in self.records if each.is_at_work or each.state is RankState.FROZEN]
+        if self.stage is Stage.KILLING and not self._rules.ends_gang:
+            self._abandoned = list(filter(_can_be_abandoned, left))
+        stuck = [record for record in left if record not in self._abandoned]
+        self._recording.killed.update(record.rank for record in stuck)
+        self._signal(stuck, signal.SIGSTOP)  # All first, or one's death would move the others on.
+        return stuck
 
-        def has_torn_down(record: RankRecord) -> bool:
-            return record.gone or len(record.finished_later) >= (1 if record.finished else 2)
+    def _while_unwinding(self) -> Stage | None:
+        spent, recording = self._time_in_stage, self._recording
+        for record in self._unfinished_survivors():
+            is_deaf = record in self._abandoned and record.rank not in recording.unwinding
+            if (is_deaf and spent > _ABANDON_LIMIT) or self._has_had_its_time(record):
+                record.hung_in_teardown = not is_deaf
+                recording.killed.add(record.rank)
+                self._signal([record], signal.SIGKILL)
+        if not (unfinished := self._unfinished_survivors()):
+            return Stage.DONE
+        if spent >= PROBE_INTERVAL and self._now >= self._next_probe:
+            self._next_probe = self._now + PROBE_INTERVAL
+            recording.probe(unfinished)
+        return None
 
-        limit = _ANSWER_LIMIT if self._interrupts.reason else _TEARDOWN_LIMIT
-        self._pump_until(lambda: all(map(has_torn_down, survivors)), limit)
+    def _has_had_its_time(self, record: RankRecord) -> bool:
+        if self._outside.interruption():
+            return self._time_in_stage > _ANSWER_LIMIT
+        if self._time_in_stage <= TEARDOWN_LIMIT:
+            return False
+        is_waiting = record.reply_later is not None and record.reply_later.main.in_communication
+        is_forgivable = self._halt is None and settling.may_be_forgiven(self.records, self._rules)
+        return is_waiting or not is_forgivable or self._now >= self._rules.timeout
 
-    def _read_files(self) -> None:
-        for record, member in zip(self._records, self._gang.members, strict=True):
-            member.output.show_live(to_the_end=True)
-            record.output, record.log_span = member.output.peek()
-            if record.gone:
-                with contextlib.suppress(OSError):
-                    record.stack = member.files.stack.read_text("utf-8", "replace")
+    def _unfinished_survivors(self) -> list[RankRecord]:
+        return [
+            record
+            for record in self.records
+            if not record.gone
+            and record.rank not in self._recording.killed
+            and (record.result is None or self._rules.ends_by_exit)
+        ]
 
-    def _pid(self, record: RankRecord) -> int:
-        return self._gang.members[record.rank].pid
+    def _killed(self) -> list[RankRecord]:
+        return [each for each in self.records if each.rank in self._recording.killed]
 
-    def _look(self, records: Sequence[RankRecord]) -> None:
-        for record in records:
-            if record.rank not in self._unanswered:
-                self._unanswered.add(record.rank)
-                self._gang.members[record.rank].probe.send(commands.Probe())
+    def _killed_are_gone(self, limit: float) -> bool:
+        return all(record.gone for record in self._killed()) or self._time_in_stage > limit
 
-    def _pump_until(self, condition: Callable[[], bool], seconds: float) -> None:
-        deadline = monotonic() + seconds
-        while not condition() and (left := deadline - monotonic()) > 0:
-            self._pump(left)
+    def _signal(self, records: Iterable[RankRecord], *numbers: int) -> None:
+        living = [self._members[record.rank] for record in records if not record.gone]
+        for number in numbers:
+            for member in living:
+                member.signal(number)
 
-    def _pump(self, seconds: float) -> None:
-        for rank, event in self._gang.events(seconds):
-            self._note(self._records[rank], event)
+    @property
+    def _time_in_stage(self) -> float:
+        return self._now - self._stage_began
 
-    def _note(self, record: RankRecord, event: object) -> None:
-        channel = self._gang.members[record.rank].channel
-        match event:
-            case events.Exited(code=code):
-                record.gone = True
-                self._unanswered.discard(record.rank)
-                self._terminal.release(channel)
-                is_due = self._rules.exits_after_result and record.finished and code == 0
-                if not self._decided and not is_due:
-                    record.death = Death(code, monotonic())
-                elif self._decided and record.rank not in self._victims:
-                    record.exit_code_later = code
-            case events.WantsTerminal():
-                self._terminal.request(channel)
-            case events.ReleasedTerminal():
-                self._terminal.release(channel)
-            case events.Finished() if self._decided:
-                record.finished_later.append(event)
-            case events.Raised() if self._decided:
-                record.raised_later.append(event)
-            case _ if self._decided:
-                pass
-            case events.Finished():
-                record.finished = event
-            case events.Failing():
-                record.failing = True
-                self._failed_at[record.rank] = monotonic()
-            case events.Raised():
-                record.failing = False
-                moment = self._failed_at.pop(record.rank, monotonic())
-                record.raised.append(dataclasses.replace(event, time=moment))
-            case events.Skipped():
-                record.skipped = record.skipped or event
-            case events.ExpectsFailure():
-                record.expects_failure = event
-            case events.FaultPlanned(fault):
-                record.planned.append(fault)
-            case events.FaultFired(fault):
-                record.fired.append(fault)
-            case events.ProbeReply() if record.rank in self._unanswered:
-                self._unanswered.remove(record.rank)
-                record.sight = dataclasses.replace(event, time=monotonic())
+    def _read_clock(self) -> None:
+        reading = self._outside.clock()
+        if not self._outside.terminal.in_use or self._outside.interruption():
+            self._now += min(reading - self._last_reading, _LONGEST_GAP)
+        self._last_reading = reading
+
+
+def _can_be_abandoned(record: RankRecord) -> bool:
+    """Only a rank that is in Python can take an exception."""
+    if not record.is_at_work or record.failing or record.reply is None:
+        return False
+    main = record.reply.main
+    return main.activity is events.Activity.RUNNING and not main.in_communication

@@ -7,29 +7,30 @@ import sys
 
 import pytest
 
-from disttest._protocol import commands
-from disttest._protocol.channel import Channel
+from disttest._controller.member import Member
 
 
 class TerminalQueue:
+    """The ranks that want the terminal. The first one has it."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._capture = config.pluginmanager.get_plugin("capturemanager")
-        self._waiting: collections.deque[Channel] = collections.deque()
+        self._waiting: collections.deque[Member] = collections.deque()
 
     @property
     def in_use(self) -> bool:
         return bool(self._waiting)
 
-    def request(self, channel: Channel) -> None:
-        self._waiting.append(channel)
+    def request(self, member: Member) -> None:
+        self._waiting.append(member)
         if len(self._waiting) == 1:
             self._grant()
 
-    def release(self, channel: Channel) -> None:
-        if channel not in self._waiting:
+    def release(self, member: Member) -> None:
+        if member not in self._waiting:
             return
-        had_it = self._waiting[0] is channel
-        self._waiting.remove(channel)
+        had_it = self._waiting[0] is member
+        self._waiting.remove(member)
         if had_it and self._waiting:
             self._grant()
 
@@ -37,4 +38,4 @@ class TerminalQueue:
         if self._capture is not None:
             self._capture.suspend_global_capture(in_=True)
         sys.stdout.flush()
-        self._waiting[0].send(commands.GrantTerminal(), (0, 1))
+        self._waiting[0].lend_terminal()

@@ -12,6 +12,7 @@ import os
 import types
 import unittest
 from collections.abc import Callable, Generator, Mapping
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -19,57 +20,46 @@ import pytest
 from disttest._config import environment
 from disttest._config.options import DEFAULT_TIMEOUT, Options
 from disttest._controller import torch_classes
-from disttest._controller.interrupts import Interrupts
-from disttest._controller.plans import GangSpec, marker_arguments
-from disttest._controller.pool import Pool
+from disttest._controller.attempts import Result, TorchCase
+from disttest._controller.gang_spec import GangSpec, TorchSpawn
+from disttest._controller.plans import marker_arguments
 from disttest._controller.reporting import Reporter
 from disttest._diagnosis.records import Rules
-from disttest._diagnosis.verdict import Verdict
 from disttest._platform import torch_private
-from disttest._platform.gpu.leases import LeaseError
+from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._protocol import commands
-from disttest._zygote.client import ZygoteLost
+from disttest._report.descriptions import headline
 
 # A class that overrides one of these manages its processes itself, and is left to do so.
 _OWN_SUPERVISION = ("_join_processes", "_check_return_codes", "_worker_loop")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Spawn:
-    """What processes started at that moment would have been given."""
-
-    size: int
-    variables: Mapping[str, str]
-
-
-class Supervisor:
-    """A pytest plugin."""
+class TorchCases:
+    """The plugin that hands such a test to the runner, where torch would wait for its processes."""
 
     def __init__(
         self,
-        pool: Pool,
+        run: Callable[[pytest.Item, TorchCase], Result],
         reporter: Reporter,
-        interrupts: Interrupts,
         options: Options,
         spec: GangSpec,
     ) -> None:
-        self._pool = pool
+        self._run_on_ranks = run
         self._reporter = reporter
-        self._interrupts = interrupts
         self._options = options
         self._spec = spec
         self._harness = harness = torch_private.test_harness()
         self._item: Any = None
         self._next_class: type | None = None
-        self._verdict: Verdict | None = None
-        self._spawns: dict[type, _Spawn] = {}
-        self._store_file = ""
+        self._result: Result | None = None
+        self._failure: InfrastructureFailure | None = None
+        self._specs: dict[type, GangSpec] = {}
         if hasattr(harness.MultiProcessTestCase, "_start_processes"):
             self._take_over_per_test_processes(harness.MultiProcessTestCase)
         if hasattr(getattr(harness, "MultiProcContinuousTest", None), "_worker_run_main_wait"):
             self._take_over_lasting_processes(harness.MultiProcContinuousTest)
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, object, object]:
@@ -81,25 +71,22 @@ class Supervisor:
             with environment.variables_set({"WORLD_SIZE": size}):
                 return (yield)
         finally:
-            if self._next_class is not self._item.cls:
-                self._pool.discard()
-                self._pool.release_gpus()
-                if "_processes_spawned" in vars(self._item.cls):  # Or a subclass inherits it.
-                    self._item.cls._processes_spawned = False
-            self._pool.tidy()
+            is_last = self._next_class is not self._item.cls
+            if is_last and "_processes_spawned" in vars(
+                self._item.cls
+            ):  # Or a subclass inherits it.
+                self._item.cls._processes_spawned = False
+            if self._failure is not None:  # It could not get out through unittest as itself.
+                raise self._failure
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        verdict, self._verdict = self._verdict, None
-        if verdict is not None:
-            report.sections.extend(self._reporter.sections(verdict))
-            if report.failed and verdict.causes:
-                report.longrepr = self._reporter.explain(item, verdict)
-            if verdict.stops_run:
-                item.session.shouldstop = verdict.stops_run
+        result, self._result = self._result, None
+        if result is not None:
+            self._reporter.amend(item, report, result)
         return report
 
     def _is_ours(self, case: type) -> bool:
@@ -109,17 +96,21 @@ class Supervisor:
             for name in _OWN_SUPERVISION
         )
 
+    def _note_spawn(self, case: type, size: int) -> None:
+        spawn = TorchSpawn(case, tuple(os.environ.items()))
+        self._specs[case] = self._spec._replace(size=int(size), torch_spawn=spawn)
+
     def _take_over_per_test_processes(self, base: Any) -> None:
         start_processes, join_processes = base._start_processes, base._join_processes
 
         def start(case: Any, process_class: object) -> None:
             if self._is_ours(type(case)) and type(case) is getattr(self._item, "cls", None):
-                self._spawns[type(case)] = _Spawn(int(case.world_size), dict(os.environ))
+                self._note_spawn(type(case), case.world_size)
             else:
                 start_processes(case, process_class)
 
         def join(case: Any, test: Callable[[], None]) -> None:
-            if (spawn := self._spawns.pop(type(case), None)) is None:
+            if (spec := self._specs.pop(type(case), None)) is None:
                 join_processes(case, test)
                 return
             rules = Rules(
@@ -127,8 +118,7 @@ class Supervisor:
                 expected_exit_code=case.special_return_code_checks.get(test),
                 allows_any_exit=test in case.skip_return_code_checks,
             )
-            self._store_file = case.file_name
-            self._run(case, spawn, rules, {"fake_pg": getattr(case, "fake_pg", False)})
+            self._run(case, spec, rules, {"fake_pg": getattr(case, "fake_pg", False)})
 
         base._start_processes, base._join_processes = start, join
 
@@ -140,48 +130,47 @@ class Supervisor:
                 spawn_processes(case, world_size)
                 return
             case.processes, case.task_queues, case.completion_queues = [], [], []
-            case.rdvz_file = str(self._pool.new_folder("unused"))
-            self._spawns[case] = _Spawn(int(world_size), dict(os.environ))
+            case.rdvz_file = os.path.join(os.devnull, "unused")  # torch tries to remove it.
+            self._note_spawn(case, world_size)
 
         def wrap(case: Any, test: Callable[[], None]) -> Any:
             @functools.wraps(test)
             def run(case: Any) -> None:
-                spawned = next(filter(None, map(self._spawns.get, type(case).__mro__)))
-                self._run(case, spawned, Rules(), {})
+                spec = next(filter(None, map(self._specs.get, type(case).__mro__)))
+                self._run(case, spec, Rules(), {})
 
             is_ours = self._is_ours(type(case))
             return types.MethodType(run, case) if is_ours else wrap_test(case, test)
 
         base._spawn_processes, base._worker_run_main_wait = classmethod(spawn), wrap
 
-    def _run(self, case: Any, spawn: _Spawn, rules: Rules, keywords: Mapping[str, Any]) -> None:
+    def _run(self, case: Any, spec: GangSpec, rules: Rules, keywords: Mapping[str, Any]) -> None:
         try:
-            with self._interrupts.deferred():
-                self._verdict = verdict = self._run_on_gang(case, spawn, rules, keywords)
-        except (ZygoteLost, LeaseError) as error:
-            pytest.exit(f"infrastructure failure: {error}", pytest.ExitCode.INTERNAL_ERROR)
+            self._result = self._run_on_ranks(
+                self._item, self._describe(case, spec, rules, keywords)
+            )
+        except InfrastructureFailure as failure:
+            self._failure = failure
+            pytest.exit(str(failure))
+        verdict = self._result.closing or self._result.verdict
         if verdict.xfail_reason is not None:
             pytest.xfail(verdict.xfail_reason)
-        if verdict.outcome == "failed":
-            raise AssertionError(verdict.causes[0].headline())
+        if verdict.failed:
+            raise AssertionError(headline(verdict.causes[0], verdict))
         if skipped := verdict.records[0].skipped:
             raise unittest.SkipTest(skipped.reason)
 
-    def _run_on_gang(
-        self, case: Any, spawn: _Spawn, rules: Rules, keywords: Mapping[str, Any]
-    ) -> Verdict:
-        pool, item = self._pool, self._item
-        is_lasting = not rules.exits_after_result
-        if not is_lasting or pool.identity is not type(case):
-            verdict = pool.start(self._spec._replace(size=spawn.size), spawn.variables)
-            if verdict.outcome == "failed":
-                return verdict
-            pool.identity = type(case)
-            if is_lasting:
-                self._store_file = str(pool.new_folder("store"))
+    def _describe(
+        self, case: Any, spec: GangSpec, rules: Rules, keywords: Mapping[str, Any]
+    ) -> TorchCase:
+        item, is_lasting = self._item, not rules.exits_after_result
         classes = tuple(node.name for node in item.listchain() if isinstance(node, pytest.Class))
         method = case.id().rpartition(".")[2]
-        command = commands.RunTorchCase(item.path, classes, method, self._store_file, keywords)
+
+        def command(folder: Path) -> commands.RunTorchCase:
+            store = str(folder / "store") if is_lasting else case.file_name
+            return commands.RunTorchCase(item.path, classes, method, store, keywords)
+
         timeout = self._options.case_timeout
         if timeout == DEFAULT_TIMEOUT:
             timeout = self._harness.get_timeout(case.id())
@@ -191,8 +180,4 @@ class Supervisor:
             timeout=given.get("timeout", timeout),
             check_collectives=given.get("check_collectives", True),
         )
-        verdict = pool.step(lambda _: command, rules)
-        pool.forget_output(verdict)
-        if is_lasting and verdict.gang_is_sound and self._next_class is type(case):
-            return verdict
-        return pool.close(is_lasting and verdict.gang_is_sound, has_fixtures=False) or verdict
+        return TorchCase(spec, command, rules, is_lasting and self._next_class is type(case))

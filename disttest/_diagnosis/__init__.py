@@ -1,1 +1,1 @@
-"""Pure functions from what the ranks did to a verdict and its explanation."""
+"""Pure functions from what the ranks did to a verdict. How that is worded is not decided here."""

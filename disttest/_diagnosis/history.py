@@ -1,27 +1,57 @@
-"""The operations that a gang has issued, read from the ranks' journals."""
+"""The calls that a gang has issued, read from the ranks' journals."""
 
 from __future__ import annotations
 
-from disttest._diagnosis.matching import IssuedCall, Matching
-from disttest._protocol.calls import Call
-from disttest._protocol.journal import Entry, Journal, JournalOverflow
+import itertools
+from typing import Protocol
+
+from disttest._diagnosis.matching import IssuedCall, MatchedCalls, Matching
+from disttest._protocol.calls import Call, Family
+from disttest._protocol.journal import DESCRIPTIONS_KEPT, SOURCE_BITS, Entry, JournalOverflow
+
+# So many of a rank's last calls stay although they have met their partners: for reports, and
+# because a later entry may yet refer to them.
+RECENT_CALLS = 1024
+
+
+class JournalReader(Protocol):
+    """The reading end of a rank's journal."""
+
+    @property
+    def length(self) -> int: ...
+
+    def read(self, start: int, end: int) -> list[tuple[int, int]]: ...
 
 
 class CallHistory:
+    """The calls of the running test that still matter: the unmatched, the odd and the recent."""
+
     def __init__(self, size: int) -> None:
-        self.issues: list[list[IssuedCall]] = [[] for _ in range(size)]
         self.lengths = [0] * size
         """How far each journal has been read."""
-        self.has_gaps = False
-        self._calls: list[dict[int, Call]] = [{} for _ in range(size)]
+        self._described: list[dict[int, Call]] = [{} for _ in range(size)]
+        self._oldest_described = [0] * size
         self._interned: dict[Call, Call] = {}
+        self.start_over()
+
+    def start_over(self) -> None:
+        """A gang goes on to its next test only if everything was matched."""
+        self._calls: list[dict[int, IssuedCall]] = [{} for _ in self.lengths]
+        self._counts = [0] * len(self.lengths)
+        self._kept = 0
         self._matching: Matching | None = None
+        self.has_gaps = False
+
+    def __len__(self) -> int:
+        return sum(map(len, self._calls))
 
     def describe(self, rank: int, number: int, call: Call) -> None:
+        if len(self._interned) > DESCRIPTIONS_KEPT:
+            self._interned.clear()
         # Ranks that run the same line then share one object, which is quick to compare.
-        self._calls[rank][number] = self._interned.setdefault(call, call)
+        self._described[rank][number] = self._interned.setdefault(call, call)
 
-    def read(self, rank: int, journal: Journal) -> bool:
+    def read(self, rank: int, journal: JournalReader) -> bool:
         """Returns whether there was anything new."""
         start, end = self.lengths[rank], journal.length
         if start == end:
@@ -33,33 +63,74 @@ class CallHistory:
             self.has_gaps, self.lengths[rank] = True, end
             return True
         for position, (kind, value) in enumerate(entries, start):
-            if not self._enter(rank, position, kind, value):
-                break  # Its description is still on the way.
-            self.lengths[rank] = position + 1
+            if kind != Entry.ISSUED:
+                self._amend(rank, position, kind, value)
+            elif not self._issue(rank, position, value):
+                end = position  # Its description is still on the way.
+                break
+        self.lengths[rank] = end
         return True
 
     def matching(self) -> Matching:
-        self._matching = self._matching or Matching(self.issues)
+        self._matching = self._matching or Matching([list(own.values()) for own in self._calls])
         return self._matching
 
-    def discrepancies(self) -> Matching:
-        """Quicker than `matching`, for it leaves out what is plainly in order."""
-        return Matching(self.issues, agreeing=False)
+    def forget_settled(self) -> None:
+        """Does its work only once the history has doubled, so the cost of a call is constant."""
+        if len(self) <= 2 * max(self._kept, 2 * RECENT_CALLS * len(self._calls)):
+            return
+        oddities: set[tuple[Call, ...]] = set()
+        for matched in self.matching().matches:
+            if self._is_settled(matched, oddities):
+                for part in matched.parts:
+                    del self._calls[part.rank][part.position]
+        self._kept, self._matching = len(self), None
 
-    def start_over(self) -> None:
-        """A gang goes on to its next step only if everything was matched."""
-        self.issues = [[] for _ in self.issues]
-        self._matching = None
-
-    def _enter(self, rank: int, position: int, kind: int, value: int) -> bool:
-        issues = self.issues[rank]
-        if kind == Entry.ISSUED:
-            if (call := self._calls[rank].get(value)) is None:
+    def _is_settled(self, matched: MatchedCalls, oddities: set[tuple[Call, ...]]) -> bool:
+        if matched.absent or matched.awaits_source:
+            return False
+        if any(part.ordinal > self._counts[part.rank] - RECENT_CALLS for part in matched.parts):
+            return False
+        if matched.is_odd and len(oddities) < RECENT_CALLS:
+            calls = tuple(part.call for part in matched.parts)
+            if calls not in oddities:  # A report needs only the first of each kind.
+                oddities.add(calls)
                 return False
-            issues.append(IssuedCall(rank, position, call, position if call.blocking else None))
-        elif earlier := next((one for one in reversed(issues) if one.position == value), None):
-            if kind == Entry.REFUSED:
-                issues.remove(earlier)
-            elif earlier.waited_at is None:
-                earlier.waited_at = position
         return True
+
+    def _issue(self, rank: int, position: int, number: int) -> bool:
+        described = self._described[rank]
+        if (call := described.get(number)) is None:
+            return False
+        while self._oldest_described[rank] < number - DESCRIPTIONS_KEPT:
+            described.pop(self._oldest_described[rank], None)
+            self._oldest_described[rank] += 1
+        self._counts[rank] = ordinal = self._counts[rank] + 1
+        waited_at = position if call.blocking else None
+        self._calls[rank][position] = IssuedCall(rank, position, call, ordinal, waited_at)
+        return True
+
+    def _amend(self, rank: int, position: int, kind: int, value: int) -> None:
+        calls = self._calls[rank]
+        if (
+            earlier := calls.get(value >> SOURCE_BITS if kind == Entry.RECEIVED else value)
+        ) is None:
+            return
+        if kind == Entry.REFUSED:
+            del calls[value]
+        elif kind == Entry.DROPPED:
+            earlier.dropped = True
+        elif kind == Entry.RECEIVED:
+            self._learn_source(earlier, value % (1 << SOURCE_BITS))
+        elif earlier.waited_at is None:
+            earlier.waited_at = position
+
+    def _learn_source(self, receive: IssuedCall, source: int) -> None:
+        receive.source = source
+        calls = reversed(self._calls[receive.rank].values())
+        for later in itertools.takewhile(lambda each: each is not receive, calls):
+            call = later.call
+            is_rival = (call.family, call.peer) == (Family.RECV, source)
+            # Both were open at once, and gloo may serve the one that names its sender first.
+            if is_rival and (call.group, call.tag) == (receive.call.group, receive.call.tag):
+                receive.order_unknown = later.order_unknown = True

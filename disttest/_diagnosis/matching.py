@@ -1,127 +1,210 @@
-"""Pairs each rank's operations with those of its peers, as the backend does: by their order."""
+"""Pairs each rank's calls with those of its peers, as the backend does: by their order."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
+import enum
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from disttest._protocol.calls import SEND, Call, Group
+from disttest._protocol.calls import Call, Family, Group
 
-# The parts of a Call on which ranks must agree, the most telling first.
-ASPECTS = ("family", "counts", "dtype", "root", "reduce_op")
+
+class Aspect(enum.Enum):
+    """A field of a Call on which ranks must agree, the most telling first."""
+
+    FAMILY = "family"
+    LISTED = "listed"
+    COUNTS = "counts"
+    DTYPE = "dtype"
+    ROOT = "root"
+    REDUCE_OP = "reduce_op"
+    SPLITS = "sends"
+
+    def of(self, call: Call) -> Any:
+        return getattr(call, self.value)
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class IssuedCall:
+    """One call of one rank, with what the journal later said of it."""
+
     rank: int
     position: int
     """In the rank's journal."""
     call: Call
+    ordinal: int
+    """It is that rank's Nth call in the test."""
     waited_at: int | None = None
     """The position from which the rank's CUDA stream waits for it."""
+    source: int | None = None
+    """The rank that a receive from any source has heard from."""
+    order_unknown: bool = False
+    dropped: bool = False
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class MatchedCalls:
-    """One collective, or one send with its receive."""
+    """The calls that make one collective, or one send with its receive."""
 
     parts: list[IssuedCall]
-    absent: tuple[int, ...]
+    absent: tuple[int, ...] = ()
+    disagreement: Aspect | None = None
+    """The first aspect in which the parts differ."""
     guessed: bool = False
-    """Beside a receive from any source, which send met which receive is not known."""
+    """Beside a receive from any source, it is not known that these are the ones that met."""
+    awaits_source: bool = False
+    """The pairing may change when such a receive learns its sender."""
 
     @property
-    def disagreement(self) -> str | None:
-        """The first aspect in which the parts differ."""
-        calls = [part.call for part in self.parts]
-        if self.guessed or len(calls) < 2:
-            return None
-        for aspect in ASPECTS[calls[0].point_to_point :]:
-            if len({getattr(call, aspect) for call in calls} - {None}) > 1:
-                return aspect
-        return None
+    def call(self) -> Call:
+        return self.parts[0].call
 
     @property
     def differs_in_shape(self) -> bool:
         calls = [part.call for part in self.parts]
+        if self.guessed or _are_one(calls):
+            return False
         even = all(call.counts is not None and len(call.counts) == 1 for call in calls)
         # Kindred operations, such as the two forms of all_gather, may well differ in shape.
         alike = len({call.operation for call in calls}) == 1 or calls[0].point_to_point
-        return even and alike and not self.guessed and len({call.shapes for call in calls}) > 1
+        return even and alike and len({call.shapes for call in calls}) > 1
+
+    @property
+    def is_odd(self) -> bool:
+        """Whether a report might speak of it, although every rank came."""
+        return bool(self.disagreement or self.call.group_destroyed or self.differs_in_shape)
+
+    def wrong_splits(self) -> Iterator[tuple[IssuedCall, IssuedCall]]:
+        """Each sender and receiver of an all_to_all that disagree on what passes between them."""
+        return _wrong_splits(self.parts)
 
 
 class Matching:
-    def __init__(self, issues: Sequence[Sequence[IssuedCall]], agreeing: bool = True) -> None:
-        """With `agreeing` off, leaves out the collectives that are alike on all ranks."""
-        self.issues = issues
-        self.meetings: list[MatchedCalls] = []
+    """All the calls in a history, each with its partners."""
+
+    def __init__(self, calls: Sequence[Sequence[IssuedCall]]) -> None:
+        self.calls = calls
+        """By rank."""
+        self.matches: list[MatchedCalls] = []
         lanes: dict[Group, dict[int, list[IssuedCall]]] = collections.defaultdict(_lists)
         sends: dict[tuple[Group, int, int], list[IssuedCall]] = _lists()
         receives: dict[tuple[Group, int, int], list[IssuedCall]] = _lists()
-        for issue in itertools.chain.from_iterable(issues):
-            call = issue.call
+        for issued in itertools.chain.from_iterable(calls):
+            call = issued.call
             if call.group is None:
-                continue
-            if not call.point_to_point:
-                lanes[call.group][issue.rank].append(issue)
-                continue
-            tag = 0 if call.on_stream else call.tag  # NCCL ignores tags.
-            if call.family == SEND:
-                sends[call.group, call.peer or 0, tag].append(issue)
+                self.matches.append(MatchedCalls([issued]))
+            elif not call.point_to_point:
+                lanes[call.group][issued.rank].append(issued)
             else:
-                receives[call.group, issue.rank, tag].append(issue)
+                tag = 0 if call.on_stream else call.tag  # NCCL ignores tags.
+                if call.family == Family.SEND:
+                    sends[call.group, call.peer or 0, tag].append(issued)
+                else:
+                    receives[call.group, issued.rank, tag].append(issued)
         for group, lane in lanes.items():
-            self.meetings.extend(_collectives(group, lane, agreeing))
+            self.matches.extend(_collectives(group, lane))
         for mailbox in dict.fromkeys([*sends, *receives]):
-            self.meetings.extend(_transfers(sends[mailbox], receives[mailbox]))
-        self.meetings.sort(key=lambda meeting: min(part.position for part in meeting.parts))
-        self._by_issue = {
-            (part.rank, part.position): (part, meeting)
-            for meeting in self.meetings
-            for part in meeting.parts
+            self.matches.extend(_transfers(mailbox[0], sends[mailbox], receives[mailbox]))
+        if len(lanes) + len(sends) > 1:
+            self.matches.sort(key=lambda matched: min(part.position for part in matched.parts))
+
+    @functools.cached_property
+    def mismatch(self) -> MatchedCalls | None:
+        """The first."""
+        return next((matched for matched in self.matches if matched.disagreement), None)
+
+    @functools.cached_property
+    def incomplete(self) -> list[MatchedCalls]:
+        """The transfers and collectives that lack a rank. A new_group moves no data."""
+        lacking = (matched for matched in self.matches if matched.absent)
+        return [matched for matched in lacking if matched.call.family != Family.NEW_GROUP]
+
+    def find(self, rank: int, position: int | None) -> tuple[IssuedCall, MatchedCalls] | None:
+        return self._by_position.get((rank, position))
+
+    @functools.cached_property
+    def _by_position(self) -> dict[tuple[int, int | None], tuple[IssuedCall, MatchedCalls]]:
+        return {
+            (part.rank, part.position): (part, matched)
+            for matched in self.matches
+            for part in matched.parts
         }
-
-    def find(self, rank: int, position: int) -> tuple[IssuedCall, MatchedCalls] | None:
-        return self._by_issue.get((rank, position))
-
-    def issue_at(self, rank: int, position: int) -> IssuedCall | None:
-        return next((one for one in reversed(self.issues[rank]) if one.position == position), None)
 
 
 def _lists() -> dict[Any, list[IssuedCall]]:
     return collections.defaultdict(list)
 
 
-def _collectives(
-    group: Group, lane: Mapping[int, list[IssuedCall]], agreeing: bool
-) -> Iterator[MatchedCalls]:
+def _are_one(calls: Sequence[Call]) -> bool:
+    return all(call is calls[0] for call in calls)
+
+
+def _collectives(group: Group, lane: Mapping[int, list[IssuedCall]]) -> Iterator[MatchedCalls]:
     for row in itertools.zip_longest(*(lane[rank] for rank in group.members)):
         parts = [part for part in row if part is not None]
+        absent: tuple[int, ...] = ()
         if len(parts) < len(row):
-            pairs = zip(group.members, row, strict=True)
-            yield MatchedCalls(parts, tuple(rank for rank, part in pairs if part is None))
-        elif agreeing or any(part.call is not parts[0].call for part in parts):
-            yield MatchedCalls(parts, ())
+            absent = tuple(rank for rank, part in zip(group.members, row, strict=True) if not part)
+        yield MatchedCalls(parts, absent, _disagreement(parts))
 
 
-def _transfers(sends: list[IssuedCall], receives: list[IssuedCall]) -> Iterator[MatchedCalls]:
+def _transfers(
+    group: Group, sends: list[IssuedCall], receives: list[IssuedCall]
+) -> Iterator[MatchedCalls]:
     """For one receiving rank and tag."""
-    guessed = any(receive.call.peer is None for receive in receives)
     waiting: dict[int, collections.deque[IssuedCall]] = collections.defaultdict(collections.deque)
     for send in sends:
         waiting[send.rank].append(send)
-    for receive in sorted(receives, key=lambda receive: receive.call.peer is None):
-        group, peer = receive.call.group, receive.call.peer
-        assert group is not None
-        others = tuple(rank for rank in group.members if rank != receive.rank)
-        sources = others if peer is None else (peer,)
-        source = next((rank for rank in sources if waiting[rank]), None)
-        if source is None:
-            yield MatchedCalls([receive], sources, guessed)
+    sender = {each: each.source if each.call.peer is None else each.call.peer for each in receives}
+    # A receive that does not know its sender may have taken what seems to be a later one's.
+    unsure_from = next((each.position for each in receives if sender[each] is None), None)
+    for receive in sorted(receives, key=lambda each: sender[each] is None):
+        peer = sender[receive]
+        sources = tuple(set(group.members) - {receive.rank}) if peer is None else (peer,)
+        candidates = [rank for rank in sources if waiting[rank]]
+        is_open = unsure_from is not None and receive.position >= unsure_from
+        is_forced = receives[-1].position == unsure_from and len(candidates) == 1
+        guessed = receive.order_unknown or (is_open and not is_forced)
+        if candidates:
+            parts = [waiting[candidates[0]].popleft(), receive]
+            yield MatchedCalls(
+                parts, (), None if guessed else _disagreement(parts), guessed, is_open
+            )
         else:
-            yield MatchedCalls([waiting[source].popleft(), receive], (), guessed)
+            yield MatchedCalls([receive], tuple(sorted(sources)), None, guessed, is_open)
     for send in itertools.chain.from_iterable(waiting.values()):
-        yield MatchedCalls([send], (send.call.peer or 0,), guessed)
+        yield MatchedCalls([send], (send.call.peer or 0,), None, unsure_from is not None)
+
+
+def _disagreement(parts: Sequence[IssuedCall]) -> Aspect | None:
+    calls = [part.call for part in parts]
+    if _are_one(calls) and calls[0].sends is None:
+        return None
+    for aspect in Aspect:
+        if aspect is Aspect.SPLITS:
+            differs = any(_wrong_splits(parts))
+        elif aspect is Aspect.FAMILY and calls[0].point_to_point:
+            differs = False
+        elif aspect is Aspect.LISTED and all(part.call.listed == (part.rank,) for part in parts):
+            differs = False  # Groups of one connect to nobody, so their names cannot clash.
+        else:
+            differs = len({aspect.of(call) for call in calls} - {None}) > 1
+        if differs:
+            return aspect
+    return None
+
+
+def _wrong_splits(parts: Sequence[IssuedCall]) -> Iterator[tuple[IssuedCall, IssuedCall]]:
+    if (group := parts[0].call.group) is None or parts[0].call.sends is None:
+        return
+    index = {rank: at for at, rank in enumerate(group.members)}
+    for sender, receiver in itertools.product(parts, repeat=2):
+        sent, expected = sender.call.sends, receiver.call.receives
+        if sent is None or expected is None:
+            continue
+        if sent.elements(index[receiver.rank]) != expected.elements(index[sender.rank]):
+            yield sender, receiver

@@ -3,56 +3,88 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import signal
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from disttest._protocol import events
+from disttest._protocol.events import FaultKind, Origin
 
 
 @dataclasses.dataclass(frozen=True)
 class Death:
+    """The end of a rank's process, where the controller did not bring it about."""
+
     code: int
     """Negative for a signal."""
     time: float
 
 
-class LogSpan(NamedTuple):
-    path: Path
-    start: int
-    end: int
+class RankState(enum.Enum):
+    """How far a rank has come in a step."""
+
+    RUNNING = enum.auto()
+    FAILED = enum.auto()
+    """It has raised, and waits for leave to tear down."""
+    FINISHED = enum.auto()
+    FROZEN = enum.auto()
+    """By an injected fault."""
+    GONE = enum.auto()
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class RankRecord:
+    """All that one rank said and did in one step."""
+
     rank: int
+    takes_part: bool = True
+    """False if it had gone before the step began. An earlier verdict has dealt with that."""
     finished: events.Finished | None = None
     failing: bool = False
     """It is rendering a traceback."""
     raised: list[events.Raised] = dataclasses.field(default_factory=list)
     raised_later: list[events.Raised] = dataclasses.field(default_factory=list)
     """After the controller began to stop the gang."""
-    finished_later: list[events.Finished] = dataclasses.field(default_factory=list)
+    finished_later: events.Finished | None = None
     exit_code_later: int | None = None
+    reply_later: events.ProbeReply | None = None
+    hung_in_teardown: bool = False
     skipped: events.Skipped | None = None
     death: Death | None = None
-    """Not set for a rank that the controller ended."""
     gone: bool = False
     """Its process has ended, for whatever reason."""
     expects_failure: events.ExpectsFailure | None = None
     planned: list[events.Fault] = dataclasses.field(default_factory=list)
     fired: list[events.Fault] = dataclasses.field(default_factory=list)
-    sight: events.ProbeReply | None = None
+    reply: events.ProbeReply | None = None
+    earlier_reply: events.ProbeReply | None = None
     unresponsive: bool = False
     stopped_by_signal: bool = False
     stack: str = ""
     output: str = ""
-    """Shortened if huge; `log_span` has it all."""
-    log_span: LogSpan | None = None
+    """Shortened if huge."""
+    log: bytes | None = None
+    """The output as it was written. Read only if the step failed."""
+
+    @property
+    def state(self) -> RankState:
+        if self.gone:
+            return RankState.GONE
+        if self.has_failed:
+            return RankState.FAILED
+        if self.finished:
+            return RankState.FINISHED
+        return RankState.FROZEN if self.frozen_on_purpose else RankState.RUNNING
+
+    @property
+    def is_at_work(self) -> bool:
+        """Whether the step still waits for it."""
+        return self.state is RankState.RUNNING
 
     @property
     def result(self) -> events.Finished | None:
-        return self.finished or next(iter(self.finished_later), None)
+        return self.finished or self.finished_later
 
     @property
     def has_failed(self) -> bool:
@@ -61,45 +93,67 @@ class RankRecord:
 
     @property
     def frozen_on_purpose(self) -> bool:
-        return any(fault.kind == "freeze" for fault in self.fired)
+        return any(fault.kind is FaultKind.FREEZE for fault in self.fired)
 
     @property
     def killed_on_purpose(self) -> bool:
         killed = self.death is not None and self.death.code == -signal.SIGKILL
-        return killed and any(fault.kind == "kill" for fault in self.fired)
+        return killed and any(fault.kind is FaultKind.KILL for fault in self.fired)
+
+    @property
+    def struck_on_purpose(self) -> bool:
+        return self.killed_on_purpose or self.frozen_on_purpose
 
     @property
     def saw_error(self) -> bool:
-        return any(source and source.saw_error for source in (self.finished, self.sight))
+        return any(source and source.saw_error for source in (self.finished, self.reply))
+
+    @property
+    def exit_code(self) -> int | None:
+        """To torch's test cases sys.exit(0) is a pass, and other codes end the process."""
+        if self.death:
+            return self.death.code
+        return (self.finished.exit_code or None) if self.finished else None
 
 
 @dataclasses.dataclass(frozen=True)
 class Deadlocked:
-    pass
+    """The halt of ranks that can never go on, or that disagree on a call."""
 
 
 @dataclasses.dataclass(frozen=True)
 class TimedOut:
+    """The halt at the step's deadline."""
+
     seconds: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Interrupted:
+    """The halt on a signal."""
+
     reason: str
 
 
 Halt = Deadlocked | TimedOut | Interrupted
-"""Why the controller ended a step although no rank had failed."""
+"""Why the controller ended a step before every rank had done it."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """How to judge one step."""
+    """The rules by which one step is watched and judged."""
 
     activity: str = "the test"
     """Completes "rank 1 died during ..."."""
     timeout: float = 0
+    timeout_source: str = "--case-timeout or the marker's `timeout`"
     check_collectives: bool = True
+    is_error: Callable[[Any], bool] | None = None
+    """Tells the doubts that the user's warning filters make failures."""
+    may_retry: bool = False
+    ends_gang: bool = False
+    gang_is_broken: bool = False
+    """Then whatever goes wrong in a call of torch.distributed is no news."""
     ends_by_exit: bool = False
     exits_after_result: bool = False
     """As the ranks of a MultiProcessTestCase do, whose peers may count on it."""
@@ -109,6 +163,18 @@ class Rules:
     single_process: bool = False
 
     def allows_exit(self, code: int) -> bool:
-        if self.ends_by_exit:
-            return code == 0
-        return self.allows_any_exit or code == self.expected_exit_code
+        is_due = self.ends_by_exit and code == 0
+        return is_due or self.allows_any_exit or code == self.expected_exit_code
+
+    def died_badly(self, record: RankRecord) -> bool:
+        if record.death is None or record.killed_on_purpose:
+            return False
+        return not self.allows_exit(record.death.code)
+
+    def may_forgive(self, raised: events.Raised) -> bool:
+        """Whether the test may yet not fail, by an xfail, a retry or a gang that was broken."""
+        return (
+            raised.xfail_reason is not None
+            or (self.may_retry and bool(raised.retry_policies))
+            or (self.gang_is_broken and raised.origin is not Origin.OWN)
+        )

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-import linecache
 import re
+from typing import NamedTuple
 
 from disttest._platform import frames
 from disttest._protocol.calls import Site
@@ -14,24 +13,20 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Thread:
-    frames: list[tuple[str, int, str]]
-    """Innermost first."""
+class DumpedThread(NamedTuple):
+    """The stack of one thread."""
+
+    places: list[frames.Place]
     is_current: bool
 
-    @property
-    def site(self) -> Site | None:
-        return frames.user_site((path, line) for path, line, _ in self.frames)
 
-
-def _threads(dump: str) -> list[_Thread]:
+def threads(dump: str) -> list[DumpedThread]:
     """The main thread comes first."""
     text = _ESCAPE.sub(lambda found: chr(int(found[found.lastindex or 1], 16)), dump)
     pieces = _THREAD.split(text)[1:]
     return [
-        _Thread(
-            [(path, int(line), name) for path, line, name in _FRAME.findall(body)],
+        DumpedThread(
+            [frames.Place(path, int(line), name) for path, line, name in _FRAME.findall(body)],
             label.startswith("Current"),
         )
         for label, body in zip(pieces[-2::-2], pieces[::-2], strict=True)
@@ -40,24 +35,5 @@ def _threads(dump: str) -> list[_Thread]:
 
 def site(dump: str) -> Site | None:
     """The user's line in the thread that got the signal, or else in the main one."""
-    threads = sorted(_threads(dump), key=lambda thread: not thread.is_current)
-    return next((thread.site for thread in threads if thread.site), None)
-
-
-def render(dump: str) -> list[str]:
-    """As Python prints a traceback, less the harness's frames and threads."""
-    lines = []
-    for index, thread in enumerate(_threads(dump)):
-        shown = []
-        for path, line, name in thread.frames:
-            if frames.is_outermost(path):
-                break
-            if not frames.is_harness(path):
-                shown.append((path, line, name))
-        if shown:
-            lines.append("  another thread:" if index else "  main thread:")
-        for path, line, name in reversed(shown):
-            lines.append(f"    {frames.site(path, line)} in {name}")
-            if source := linecache.getline(path, line).strip():
-                lines.append(f"      {source}")
-    return lines
+    ordered = sorted(threads(dump), key=lambda thread: not thread.is_current)
+    return next(filter(None, (frames.user_site(thread.places) for thread in ordered)), None)

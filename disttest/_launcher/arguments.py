@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import difflib
 from collections.abc import Sequence
 
 from disttest._config import process_context
@@ -12,11 +13,13 @@ from disttest._config.options import OPTIONS, PLUGIN_PREFIX
 
 
 class BadArgument(Exception):
-    pass
+    """A mistake on the command line, with what to write instead."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
+    """The command line, translated."""
+
     for_pytest: list[str]
     preload: list[str]
 
@@ -60,6 +63,13 @@ def translate(argv: Sequence[str], bazel: BazelEnvironment) -> Arguments:
         for_pytest.append(f"{translated}={value}")
         preload += parsed if option.name == "preload" else []
     return Arguments(for_pytest, preload)
+
+
+def likely_meant(flag: str) -> str | None:
+    """The option of ours that an unknown one may be a misspelling of."""
+    name = flag.partition("=")[0].lower().replace("_", "-")
+    close = difflib.get_close_matches(name, [f"--{option.name}" for option in OPTIONS], 1, 0.8)
+    return next(iter(close), None)
 
 
 def _bazel_defaults(bazel: BazelEnvironment) -> list[str]:

@@ -13,7 +13,7 @@ from disttest._platform import rank_coverage
 
 
 class BazelCoverage:
-    """A pytest plugin."""
+    """The plugin that starts the measurement, and combines all of them at the end."""
 
     def __init__(self, bazel: BazelEnvironment, scratch: Path) -> None:
         self._bazel = bazel

@@ -6,15 +6,14 @@ import re
 from collections.abc import Callable, Generator
 
 import pytest
-from _pytest.mark import KeywordMatcher
-from _pytest.mark.expression import Expression
 
 from disttest._config.bazel import BazelEnvironment
 from disttest._controller.expansion import ORIGINAL
+from disttest._platform import pytest_private
 
 
 class BazelProtocol:
-    """A pytest plugin, which does nothing where Bazel's variables are not set."""
+    """The plugin that picks this shard's tests. Outside Bazel it does nothing."""
 
     def __init__(self, bazel: BazelEnvironment) -> None:
         self._bazel = bazel
@@ -91,7 +90,7 @@ def _names(item: pytest.Item) -> set[str]:
 
 def _keyword_expression(text: str) -> Callable[[pytest.Item], bool]:
     try:
-        expression = Expression.compile(text)
+        return pytest_private.keyword_matcher(text)
     except SyntaxError as error:
         if re.fullmatch(r"[\w.]+(\[.*\])?(,[\w.]+)*", text):
             return lambda _: False  # The name of a test in another target.
@@ -99,4 +98,3 @@ def _keyword_expression(text: str) -> Callable[[pytest.Item], bool]:
             f"--test_filter={text!r} is no test's name, Class.method or node id, "
             f"and no -k expression either ({error.msg})"
         ) from None
-    return lambda item: expression.evaluate(KeywordMatcher.from_item(item))

@@ -25,6 +25,7 @@ def run_guarded(controller: Callable[[], int], bazel: BazelEnvironment) -> int:
         bazel.premature_exit_file.touch()
     result_read, result_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     launcher = os.getpid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, no child can be waited for.
     processes.flush_output()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*processes.STOP_SIGNALS, signal.SIGCHLD})
     if (pid := os.fork()) == 0:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import sys
 import time
 from collections.abc import Sequence
 
 from disttest._config.bazel import BazelEnvironment
 from disttest._launcher import arguments, guard
+from disttest._platform import infrastructure
 from disttest._zygote import imports
 
 USAGE_ERROR = 4
@@ -32,14 +34,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _control(translated: arguments.Arguments, bazel: BazelEnvironment, started: float) -> int:
     try:
+        infrastructure.require_open_files(ranks=0)
         imports.import_harness()
         imports.preload(translated.preload)
+
+        from disttest._launcher.split import run_pytest
+
+        code = run_pytest(translated.for_pytest, bazel, started)
     except imports.PreloadError as error:
         return _refuse(error)
-
-    from disttest._launcher.split import run_pytest
-
-    code = run_pytest(translated.for_pytest, bazel, started)
+    except infrastructure.InfrastructureFailure as failure:
+        with contextlib.suppress(OSError):  # The disk may be what has failed.
+            bazel.blame_infrastructure(failure.component, str(failure))
+        return _refuse(failure)
     atexit._run_exitfuncs()
     return code
 

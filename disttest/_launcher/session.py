@@ -5,8 +5,10 @@ PYTEST_DONT_REWRITE
 
 from __future__ import annotations
 
+import itertools
+import os
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 
 import pytest
 
@@ -14,6 +16,7 @@ from disttest import _plugin
 from disttest._config import absl_flags, process_context
 from disttest._controller.import_prediction import ImportRelay
 from disttest._controller.pool import ABSL_FLAGS
+from disttest._launcher import arguments
 from disttest._zygote.client import ZYGOTE
 
 
@@ -39,6 +42,13 @@ def pytest_load_initial_conftests(
         known, unknown = parser.parse_known_and_unknown_args(args)
         # argparse takes an unknown option with a space in its value for a path.
         flags = tuple(arg for arg in (*unknown, *known.file_or_dir) if arg.startswith("--"))
+        for flag, following in itertools.pairwise(args):
+            # pytest would take the value for a path, and complain of that instead.
+            is_value = following in known.file_or_dir and not os.path.exists(
+                following.partition("::")[0]
+            )
+            if flag in flags and "=" not in flag and is_value and arguments.likely_meant(flag):
+                raise _unknown([flag])
         args[:] = [arg for arg in args if arg not in flags]
         early_config.stash[ABSL_FLAGS] = flags
     return result
@@ -69,7 +79,12 @@ def pytest_collection_modifyitems(session: pytest.Session, config: pytest.Config
         except flags.Error as error:
             raise pytest.UsageError(error) from None
     if unknown:
-        raise pytest.UsageError(
-            f"unknown option {' '.join(unknown)}: neither disttest, pytest nor an absl flag of the "
-            "tests has that name. See disttest --help"
-        )
+        raise _unknown(unknown)
+
+
+def _unknown(flags: Sequence[str]) -> pytest.UsageError:
+    meant = ", ".join(filter(None, map(arguments.likely_meant, flags)))
+    return pytest.UsageError(
+        f"unknown option {' '.join(flags)}: neither disttest, pytest nor an absl flag of the tests "
+        f"has that name. {f'Did you mean {meant}?' if meant else 'See disttest --help'}"
+    )

@@ -9,6 +9,7 @@ import pytest
 
 from disttest._config.bazel import BazelEnvironment
 from disttest._controller.interrupts import INTERRUPTS, Interrupts
+from disttest._launcher import closed_output
 from disttest._launcher.bazel_coverage import BazelCoverage
 from disttest._launcher.bazel_protocol import BazelProtocol
 from disttest._platform import processes
@@ -21,10 +22,10 @@ from disttest._zygote.fork_point import ForkPoint
 
 
 def run_pytest(args: list[str], bazel: BazelEnvironment, started: float) -> int:
+    scratch = Scratch.create()
+
     def split(config: pytest.Config) -> Birth | None:
-        scratch = Scratch.create()
         channel, far = Channel.pair()
-        server.allow_many_files()
         processes.flush_output()
         if (pid := os.fork()) == 0:
             channel.close()
@@ -33,15 +34,19 @@ def run_pytest(args: list[str], bazel: BazelEnvironment, started: float) -> int:
         # For the children of the ranks, should the zygote itself be killed.
         processes.adopt_orphans()
         config.add_cleanup(processes.end_descendants)
-        config.stash[ZYGOTE] = zygote = Zygote(channel, scratch, lambda: os.waitpid(pid, 0))
+        config.stash[ZYGOTE] = zygote = Zygote(pid, channel, scratch, lambda: os.waitpid(pid, 0))
         config.add_cleanup(zygote.close)
-        config.stash[INTERRUPTS] = _interrupts(bazel, started)
+        config.stash[INTERRUPTS] = interrupts = _interrupts(bazel, started)
+        closed_output.survive(lambda: interrupts.request("the run's output was closed"))
         config.pluginmanager.register(BazelProtocol(bazel))
         if bazel.coverage_dir is not None:
             config.pluginmanager.register(BazelCoverage(bazel, scratch.root))
         return None
 
-    return ForkPoint(split).run_pytest(args)
+    try:
+        return ForkPoint(split).run_pytest(args)
+    finally:
+        scratch.remove()
 
 
 def _interrupts(bazel: BazelEnvironment, started: float) -> Interrupts:

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -49,10 +49,33 @@ def describe_exit(code: int) -> str:
         return f"killed by signal {-code}"
 
 
-def state_of(pid: int) -> str | None:
-    """The letter by which the kernel describes it, such as T for stopped."""
-    fields = _status_fields(pid)
-    return fields[0] if fields else None
+def is_stopped(pid: int) -> bool:
+    """By a signal or by a debugger."""
+    return _status_fields(pid)[:1] in (["T"], ["t"])
+
+
+def helpers_of(parents: Collection[int]) -> list[int]:
+    """Their live children, other than themselves and those that only clean up."""
+    children = set(_children(parents)) - set(parents)
+    return [pid for pid in children if _status_fields(pid)[:1] != ["Z"] and not _is_cleaner(pid)]
+
+
+def any_listens_on(pids: Iterable[int], port: int) -> bool:
+    sockets = set()
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError):
+            rows = [line.split() for line in Path("/proc/net", table).read_text().splitlines()[1:]]
+            listening = (row for row in rows if row[3] == "0A" and row[1].endswith(f":{port:04X}"))
+            sockets |= {f"socket:[{row[9]}]" for row in listening}
+    return any(not sockets.isdisjoint(sockets_of(pid)) for pid in pids)
+
+
+def sockets_of(pid: int) -> set[str]:
+    targets = set()
+    for link in Path(f"/proc/{pid}/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            targets.add(os.readlink(link))
+    return {target for target in targets if target.startswith("socket:")}
 
 
 def reap() -> Iterator[tuple[int, int]]:
@@ -66,7 +89,7 @@ def end_descendants() -> None:
     """For a process that adopts orphans: each round's kills hand it the next generation."""
     patience = time.monotonic() + _CLEANER_PATIENCE
     while _has_children():
-        children = _children()
+        children = _children([os.getpid()])
         cleaners = set(filter(_is_cleaner, children)) if time.monotonic() < patience else set()
         killed = []
         for pid in set(children) - cleaners:
@@ -96,10 +119,10 @@ def _has_children() -> bool:
     return True
 
 
-def _children() -> list[int]:
-    me = str(os.getpid())
+def _children(parents: Collection[int]) -> list[int]:
+    wanted = [[str(pid)] for pid in parents]
     everyone = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-    return [pid for pid in everyone if _status_fields(pid)[1:2] == [me]]
+    return [pid for pid in everyone if _status_fields(pid)[1:2] in wanted]
 
 
 def _status_fields(pid: int) -> list[str]:

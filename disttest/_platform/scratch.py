@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 from disttest._config.bazel import BazelEnvironment
+from disttest._platform import infrastructure
 
 # A Unix socket's path holds 107 bytes, and multiprocessing adds 32 to the temporary folder's.
 _LONGEST_TEMPORARY_PATH = 64
@@ -18,13 +19,22 @@ _LONGEST_TEMPORARY_PATH = 64
 
 @dataclasses.dataclass(frozen=True)
 class Scratch:
+    """A run's temporary folder."""
+
     root: Path
 
     @classmethod
     def create(cls) -> Scratch:
         parent = BazelEnvironment.read().tmp_dir
-        scratch = cls(Path(tempfile.mkdtemp(prefix="disttest-", dir=parent)).absolute())
-        (scratch.root / "tmp").mkdir()
+        # Python would pass over a full TMPDIR in silence, and fill another disk.
+        infrastructure.require_room(parent or Path(os.environ.get("TMPDIR") or "/tmp"))
+        try:
+            scratch = cls(Path(tempfile.mkdtemp(prefix="disttest-", dir=parent)).absolute())
+            (scratch.root / "tmp").mkdir()
+        except OSError as error:
+            raise infrastructure.InfrastructureFailure.of(
+                error, "make a temporary folder"
+            ) from None
         return scratch
 
     def make_temporary_folder(self) -> Path:
@@ -33,8 +43,10 @@ class Scratch:
         if len(os.fsencode(folder)) > _LONGEST_TEMPORARY_PATH:
             for link in self._links():
                 with contextlib.suppress(OSError):
-                    link.symlink_to(folder)
-                    return link
+                    if not link.is_symlink():  # Another zygote of the run may have made it.
+                        link.symlink_to(folder)
+                    if link.readlink() == folder:
+                        return link
         return folder
 
     def remove(self) -> None:

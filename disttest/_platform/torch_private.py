@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, ParamSpec, TypeVar
 
@@ -20,6 +21,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 C10D_FILE = c10d.__file__
+_DISTRIBUTED_FOLDER = os.path.dirname(C10D_FILE) + os.sep
 # Where torch's C++ waits for the collectives that it issued itself.
 _NATIVE_WAIT_FILES = (
     "torch/autograd/graph.py",
@@ -73,12 +75,19 @@ def find_operator(name: str) -> Operator:
 
 
 @_or_none
-def interpose(operator: Operator, kernel: Callable[..., Any]) -> None:
+def interpose(operator: Operator, kernel: Callable[..., Any]) -> bool:
     """Calls `kernel(key_set, *arguments)` just above the backend's own kernel."""
     hide_from_compiler(kernel.__code__)
     library = torch.library.Library("c10d", "IMPL")
     library.impl(operator.name, kernel, "BackendSelect", with_keyset=True)
     _libraries.append(library)
+    return True
+
+
+@_or_none
+def operator_names() -> list[str]:
+    names = torch._C._dispatch_get_all_op_names()
+    return [name.removeprefix("c10d::") for name in names if name.startswith("c10d::")]
 
 
 def hide_from_compiler(code: CodeType) -> None:
@@ -89,11 +98,62 @@ def hide_from_compiler(code: CodeType) -> None:
 
 
 @_or_none
-def wrap_method(class_name: str, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> None:
-    owner = torch._C.Future if class_name == "Future" else getattr(dist, class_name)
+def wrap_method(class_name: str, name: str, wrap: Callable[[Any], Any]) -> CodeType:
+    """Returns the wrapper's code, by which a thread can be found in it."""
+    owner = getattr(torch._C if class_name == "Future" else torch._C._distributed_c10d, class_name)
     wrapper = wrap(getattr(owner, name))
-    hide_from_compiler(wrapper.__code__)
+    # pybind11 tells by this name that a subclass's method leads back to the C++ one.
+    code: CodeType = wrapper.__code__.replace(co_name=name)
+    wrapper.__code__, wrapper.__name__ = code, name
+    hide_from_compiler(code)
     setattr(owner, name, wrapper)
+    return code
+
+
+@_or_none
+def wrap_group_naming(wrap: Callable[[Any], Any]) -> bool:
+    """Wraps the function of (ranks, is hashed) that each rank calls for each group that is made."""
+    c10d._process_group_name = wrap(c10d._process_group_name)
+    return True
+
+
+@_or_none
+def wrap_group_hashing(wrap: Callable[[Any], Any]) -> bool:
+    """Wraps the function that names a group whose members make it by themselves."""
+    c10d._hash_ranks_to_str = wrap(c10d._hash_ranks_to_str)
+    return True
+
+
+@contextlib.contextmanager
+def groups_hidden(groups: Iterable[object]) -> Iterator[None]:
+    """Keeps them out of the count of live groups, which torch hashes into a name."""
+    names: dict[Any, Any] = c10d._world.pg_names
+    hidden = {group: names.pop(group) for group in groups if group in names}
+    try:
+        yield
+    finally:
+        names.update(hidden)
+
+
+@_or_none
+def group_of_backend(backend: object) -> tuple[dist.ProcessGroup, str] | None:
+    """The group that has this backend object, and the type of device that it serves."""
+    groups: list[Any] = list(c10d._world.pg_map)
+    for group in groups:
+        for device in sorted(group._device_types, key=lambda device: device.type):
+            if group._get_backend(device) is backend:
+                return group, device.type
+    return None
+
+
+@_or_none
+def source_of(work: Any) -> int:
+    """Within its group, the rank that a finished receive has heard from."""
+    return int(work._source_rank())
+
+
+def innermost_store(store: dist.Store) -> object:
+    return getattr(store, "_underlying_non_prefix_store", store)
 
 
 def reduce_op_name(number: int) -> str:
@@ -107,8 +167,12 @@ def group_backend(group: dist.ProcessGroup, device_type: str) -> str:
     return {device: backend for device, _, backend in pairs}[device_type]
 
 
-def live_groups() -> int:
-    return len(getattr(getattr(c10d, "_world", None), "pg_map", ()))
+def live_groups() -> list[object]:
+    return list(getattr(getattr(c10d, "_world", None), "pg_map", ()))
+
+
+def is_coalescing() -> bool:
+    return bool(getattr(getattr(c10d, "_world", None), "pg_coalesce_state", ()))
 
 
 @_or_none
@@ -129,8 +193,11 @@ def _timeout_of(group: Any) -> float:
 @_or_none
 def group_in_creation(frame: FrameType) -> tuple[str, tuple[int, ...], int, float] | None:
     """Name, members (none for the default group), size and timeout, if the frame is making one."""
-    if frame.f_code is not c10d._new_process_group_helper.__code__:
-        return None
+    while frame.f_code is not c10d._new_process_group_helper.__code__:
+        # From torch 2.14 the backend is made by a function that this one calls.
+        if frame.f_back is None or not is_distributed(frame.f_code.co_filename):
+            return None
+        frame = frame.f_back
     names = frame.f_locals
     members = tuple(names["global_ranks_in_group"])
     return names["group_name"], members, names["group_size"], names["timeout"].total_seconds()
@@ -147,8 +214,12 @@ def is_functional_call(path: str) -> bool:
     return path.endswith("torch/_ops.py")
 
 
-def may_wait_natively(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.endswith(_NATIVE_WAIT_FILES)
+def is_distributed(path: str) -> bool:
+    return path.startswith(_DISTRIBUTED_FOLDER)
+
+
+def may_wait_natively(path: str) -> bool:
+    return path.endswith(_NATIVE_WAIT_FILES)
 
 
 @_or_none

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from typing import NamedTuple
 
-SEND = "send"
-RECV = "recv"
-NEW_GROUP = "new_group"
+# The calls of new_group must come in one order on all ranks, as if on a group of this name.
+NEW_GROUP_QUEUE = "new_group"
 _LONGEST_PATH = 100
 
 
@@ -16,13 +16,27 @@ class Site(NamedTuple):
 
     path: str
     line: int
+    via: str = ""
+    """The library function that it called, if the rank was further in."""
 
     def __str__(self) -> str:
-        """A very long path is cut short, or it would crowd the cause out of a first line."""
+        # A very long path would crowd the cause out of a first line.
         path = self.path
         if len(path) > _LONGEST_PATH:
             path = "/".join(["...", *path.split("/")[-3:]])
         return f"{path}:{self.line}"
+
+
+class Frame(NamedTuple):
+    """One link of a call chain."""
+
+    site: Site
+    function: str
+    is_users: bool
+
+
+Chain = tuple[Frame, ...]
+"""The few frames that tell how a rank got to a call, outermost first."""
 
 
 class Group(NamedTuple):
@@ -34,13 +48,42 @@ class Group(NamedTuple):
     is_default: bool = False
 
 
+class Family(enum.StrEnum):
+    """A set of operations that can meet each other, as all_gather and all_gather_into_tensor do."""
+
+    ALL_GATHER = enum.auto()
+    ALL_REDUCE = enum.auto()
+    ALL_TO_ALL = enum.auto()
+    BARRIER = enum.auto()
+    BROADCAST = enum.auto()
+    GATHER = enum.auto()
+    MONITORED_BARRIER = enum.auto()
+    REDUCE = enum.auto()
+    REDUCE_SCATTER = enum.auto()
+    SCATTER = enum.auto()
+    SEND = enum.auto()
+    RECV = enum.auto()
+    NEW_GROUP = enum.auto()
+    STORE = enum.auto()
+
+
+class Splits(NamedTuple):
+    """How one side of an all_to_all is divided among the members."""
+
+    sizes: tuple[int, ...]
+    row: int = 1
+    """The elements in one unit of `sizes`."""
+
+    def elements(self, member: int) -> int:
+        return self.sizes[member] * self.row
+
+
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """Ranks are numbered as in the default group."""
+    """One rank's part in an operation. Ranks are numbered as in the default group."""
 
     operation: str
-    family: str
-    """Operations of one family can meet each other, as all_gather and all_gather_into_tensor do."""
+    family: Family
     group: Group | None
     """None if the members cannot be told, and so nothing can be matched."""
     site: Site | None = None
@@ -53,15 +96,24 @@ class Call:
     peer: int | None = None
     """None in a receive from any source."""
     tag: int = 0
+    sends: Splits | None = None
+    receives: Splits | None = None
+    listed: tuple[int, ...] | None = None
+    """The ranks given to new_group."""
+    keys: tuple[str, ...] = ()
+    """Those awaited in a store."""
     timeout: float | None = None
     blocking: bool = True
     stream: int | None = None
     """The CUDA stream that was current."""
     waited_unseen: bool = False
     """torch's C++ issued it and waits for it, as in DDP, so an error of it passes unseen."""
+    in_background: bool = False
+    """A thread other than the main one issued it."""
     group_destroyed: bool = False
     handling: str | None = None
     """The exception in flight, if the call is in an `except` or `finally` block."""
+    chain: Chain = ()
 
     @property
     def on_stream(self) -> bool:
@@ -70,4 +122,7 @@ class Call:
 
     @property
     def point_to_point(self) -> bool:
-        return self.family in (SEND, RECV)
+        return self.family in _POINT_TO_POINT
+
+
+_POINT_TO_POINT = (Family.SEND, Family.RECV)

@@ -44,6 +44,12 @@ class Channel:
     def close(self) -> None:
         self._socket.close()
 
+    def hang_up(self) -> None:
+        """Closes the connection, even if a forked child holds this end too."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self.close()
+
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
         """A dead peer is no error here: its parent reports the death, with the cause."""
         payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)

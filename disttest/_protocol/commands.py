@@ -26,19 +26,17 @@ class RankFiles:
     def stack(self) -> Path:
         return self.folder / "stack"
 
-    @property
-    def journal(self) -> Path:
-        return self.folder / "journal"
-
 
 @dataclasses.dataclass(frozen=True)
 class Fork:
-    """To the zygote, with two descriptors: the rank's main channel and its probe channel."""
+    """The zygote's order for a rank. Its two channels and its journal come as descriptors."""
 
     rank: int | None
     """None for the process that runs single_process tests."""
     size: int
     files: RankFiles
+    scratch: Path
+    """The folder of all the run's temporary files."""
     variables: Mapping[str, str]
     inherits_variables: bool
     """Whether `variables` adds to the zygote's environment rather than replaces it."""
@@ -46,11 +44,13 @@ class Fork:
     absl_flags: tuple[str, ...]
     coverage: Mapping[str, Any] | None
     """The options of the controller's coverage measurement."""
+    pytest_options: Mapping[str, Any]
+    """Values that the controller's plugins chose, and on which the ranks must agree."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Import:
-    """To the zygote: load these for all later ranks. A failure is left for them to meet."""
+    """The zygote's order to load modules for later ranks. A failure is left for them to meet."""
 
     modules: tuple[str, ...]
     variables: Mapping[str, str]
@@ -58,7 +58,7 @@ class Import:
 
 @dataclasses.dataclass(frozen=True)
 class Signal:
-    """To the zygote, which alone knows that the id has not been reaped and reused."""
+    """The zygote's order to signal a rank. It alone knows that the id has not been reused."""
 
     pid: int
     number: int
@@ -66,11 +66,13 @@ class Signal:
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """To the zygote: end every rank and all their descendants."""
+    """The zygote's order to end every rank and all their descendants."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Start:
+    """The first step of a rank: take its device and join its group."""
+
     pids: tuple[int, ...]
     backend: str
     """As the user names it."""
@@ -85,13 +87,17 @@ class Start:
 
 @dataclasses.dataclass(frozen=True)
 class Collect:
+    """The step that imports a test file and lists its tests."""
+
     path: Path
     variables: Mapping[str, str]
     """Set for the import alone."""
+    only: frozenset[str] | None = None
+    """The node ids of the tests that the gang can get to, if the others may be left out."""
 
 
 class NodeKey(NamedTuple):
-    """Files outside pytest's rootdir can have the same node ids."""
+    """The name of a test or collector. Files outside pytest's rootdir can share node ids."""
 
     path: Path
     nodeid: str
@@ -99,6 +105,8 @@ class NodeKey(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RunTest:
+    """The step that runs one test, with the set-up and teardown of its fixtures."""
+
     test: NodeKey
     successor: NodeKey | None
     tmp_path: Path
@@ -110,7 +118,7 @@ class RunTest:
 
 @dataclasses.dataclass(frozen=True)
 class RunTorchCase:
-    """A test of torch's MultiProcessTestCase or MultiProcContinuousTest."""
+    """The step that runs a test of torch's MultiProcessTestCase or MultiProcContinuousTest."""
 
     path: Path
     class_names: tuple[str, ...]
@@ -122,24 +130,34 @@ class RunTorchCase:
 
 @dataclasses.dataclass(frozen=True)
 class Proceed:
-    """To a rank that has failed: its peers are out of the way, so it may tear down."""
+    """Leave for a rank that has failed to tear down, now that its peers are out of the way."""
 
 
 @dataclasses.dataclass(frozen=True)
 class GrantTerminal:
-    """With two descriptors: the terminal's input and output."""
+    """The loan of the terminal to a debugger. Its input and output come as descriptors."""
 
 
 @dataclasses.dataclass(frozen=True)
 class TearDown:
-    """Finish the fixtures that are still set up."""
+    """The step that finishes the fixtures that are still set up."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Quit:
-    """Destroy the group and exit."""
+    """The last step: join the threads, run the exit handlers and exit."""
+
+    destroys_group: bool
+    """Not in a broken gang, where that may wait for calls that never end."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Probe:
-    """On the probe channel: say what you are doing."""
+    """The question, on the probe channel, of what a rank's threads are doing."""
+
+    number: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Abandon:
+    """The order, on the probe channel, to leave a test that has failed on another rank."""

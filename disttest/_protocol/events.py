@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from disttest._protocol.calls import Call, Site
+from disttest._protocol.calls import Call, Chain, Site
 from disttest._protocol.commands import NodeKey
 from disttest.errors import DistributedError
 
@@ -17,18 +18,22 @@ SUBTEST_CONTEXT = "_subtest.context"
 
 @dataclasses.dataclass(frozen=True)
 class Forked:
+    """The zygote's answer to Fork."""
+
     pid: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Refused:
-    """The zygote cannot go on."""
+    """The zygote's word that it cannot go on."""
 
     reason: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Exited:
+    """The zygote's word that a rank's process has ended."""
+
     pid: int
     code: int
     """Negative for a signal."""
@@ -36,12 +41,12 @@ class Exited:
 
 @dataclasses.dataclass(frozen=True)
 class Swept:
-    pass
+    """The zygote's answer to Sweep."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Described:
-    """Sent before the journal first uses that number."""
+    """What a number in the journal stands for. It is sent before the number is first used."""
 
     number: int
     call: Call
@@ -49,11 +54,24 @@ class Described:
 
 @dataclasses.dataclass(frozen=True)
 class Failing:
-    """Sent ahead of Raised, whose traceback takes a while to render."""
+    """The first word of an exception, sent ahead of Raised, whose traceback takes a while."""
+
+
+class Origin(enum.Enum):
+    """Where an exception came from."""
+
+    OWN = enum.auto()
+    """The user's code, or anything it called that is no part of torch.distributed."""
+    BACKEND = enum.auto()
+    """A call of torch.distributed."""
+    LOST_PEER = enum.auto()
+    """Such a call, because another rank had gone or given up."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Raised:
+    """An exception that fails the step on this rank."""
+
     when: str
     """pytest's name for the phase."""
     class_name: str
@@ -63,19 +81,29 @@ class Raised:
     """The length of the rank's journal at that time."""
     report: SerializedReport | None = None
     error: DistributedError | None = None
-    """The typed kind; None if the exception is the user's own."""
-    lost_peer: bool = False
+    """The typed kind, if it has one."""
+    origin: Origin = Origin.OWN
     xfail_reason: str | None = None
     retry_policies: tuple[int, ...] = ()
     """The indices of the test's retry policies that accept the exception."""
     subtest: str | None = None
     ends_run: bool = False
+    is_cut: bool = False
+    """The report has only the start and the end of a huge message."""
     time: float = 0.0
     """Set by the controller, here and in a ProbeReply, since a test may mock its rank's clock."""
+    journal_lengths: tuple[int, ...] = ()
+    """Also set by the controller: how far each rank had come by then."""
+
+    @property
+    def lost_peer(self) -> bool:
+        return self.origin is Origin.LOST_PEER
 
 
 @dataclasses.dataclass(frozen=True)
 class Skipped:
+    """A skip of the step on this rank."""
+
     reason: str
     site: Site | None
     position: int
@@ -89,8 +117,18 @@ class ExpectsFailure:
     class_names: frozenset[str] | None
 
 
+class FaultKind(enum.Enum):
+    """What an injected fault does to its rank."""
+
+    KILL = "kill"
+    FREEZE = "freeze"
+    DELAY = "delay"
+
+
 class Fault(NamedTuple):
-    kind: Literal["kill", "freeze", "delay"]
+    """A fault that a test has asked for."""
+
+    kind: FaultKind
     rank: int
     at_collective: int | None
     seconds: float
@@ -99,22 +137,68 @@ class Fault(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class FaultPlanned:
+    """Word that this rank has made the call that plans a fault, for itself or another."""
+
     fault: Fault
 
 
 @dataclasses.dataclass(frozen=True)
 class FaultFired:
+    """Word that a fault is about to strike this rank."""
+
     fault: Fault
 
 
 @dataclasses.dataclass(frozen=True)
 class WantsTerminal:
-    pass
+    """A debugger's request for the terminal."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ReleasedTerminal:
-    pass
+    """Word that the debugger has left its prompt."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Unwinding:
+    """The answer to Abandon: the rank has left its test, and is tearing it down."""
+
+
+class Activity(enum.Enum):
+    """What a thread was doing when its rank was probed."""
+
+    RUNNING = enum.auto()
+    """It computes, sleeps or waits for something unknown, and so may go on by itself."""
+    WAITS_FOR_CALL = enum.auto()
+    """It waits for an operation in the journal."""
+    WAITS_IN_TORCH = enum.auto()
+    """It is where torch's C++ waits for collectives, but also computes."""
+    CREATES_GROUP = enum.auto()
+    WAITS_FOR_KEYS = enum.auto()
+    WAITS_FOR_THREAD = enum.auto()
+    """Only another thread of its rank, which itself waits for peers, can wake it."""
+    DRAINS_GPU = enum.auto()
+    """The test is over, but for the work on its GPU."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ThreadView:
+    """One thread of a rank, as a probe found it."""
+
+    activity: Activity = Activity.RUNNING
+    name: str = ""
+    site: Site | None = None
+    chain: Chain = ()
+    call: Call | None = None
+    """What it waits for."""
+    position: int | None = None
+    """That call's place in the journal; for a wait on a store, a count of such waits."""
+    uncertain: bool = False
+    """The wait may be able to end without the other ranks."""
+    in_communication: bool = False
+    """It is inside torch.distributed, even if what it waits for is not known."""
+    timeout: float | None = dataclasses.field(default=None, compare=False)
+    """The limit that the test put on this wait."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,35 +206,43 @@ class ProbeReply:
     """The answer to a Probe."""
 
     journal_length: int
-    site: Site | None = None
-    waits_for: int | None = None
-    """The journal position of the operation that the main thread waits for."""
-    waits_in_torch: bool = False
-    """It is where torch's C++ waits for collectives, but also computes."""
-    creates: Call | None = None
-    """It is in the rendezvous of a new group."""
-    drains_gpu: bool = False
-    """The test is over, but for the work on its GPU."""
-    timeout: float | None = dataclasses.field(default=None, compare=False)
-    """The limit that the test put on this wait."""
+    main: ThreadView = ThreadView()
+    others: tuple[ThreadView, ...] = ()
+    """Those that wait for peers or might yet issue a call. Idle service threads are left out."""
     group_timeouts: Mapping[str, float] = dataclasses.field(default_factory=dict)
     """By name, for every group that the rank is in."""
-    other_threads: bool = False
     saw_error: bool = False
+    number: int = dataclasses.field(default=0, compare=False)
+    """That of the probe."""
+    alarm: float | None = dataclasses.field(default=None, compare=False)
+    """The seconds until a timer's signal, which may end any wait."""
     cpu_seconds: float = dataclasses.field(default=0.0, compare=False)
     time: float = dataclasses.field(default=0.0, compare=False)
 
 
 class RecordedWarning(NamedTuple):
+    """A warning that a rank's pytest recorded."""
+
     category: str
     message: str
     path: str
     line: int
 
 
+class Health(enum.IntEnum):
+    """What a rank, or a gang, is still good for. The worst of its ranks is the gang's."""
+
+    SOUND = enum.auto()
+    """It can run the next test."""
+    WORN = enum.auto()
+    """Its collectives work, but it holds something that the next test must not meet."""
+    BROKEN = enum.auto()
+    """Its collectives cannot be expected to work."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Finished:
-    """Ends every step but Quit. Nothing passes without one from each rank."""
+    """A rank's word that it has done the step. Nothing passes without one from each rank."""
 
     reports: tuple[SerializedReport, ...] = ()
     collected: Mapping[NodeKey, frozenset[str]] = dataclasses.field(default_factory=dict)
@@ -158,14 +250,17 @@ class Finished:
     warnings: tuple[RecordedWarning, ...] = ()
     retries: tuple[str, ...] = ()
     """The errors after which a function was retried in place."""
-    group_intact: bool = True
+    health: Health = Health.SOUND
+    left_group: bool = False
+    """The default group is no longer the one that the step began with."""
     groups_made: int = 0
     """Ranks that differ in this would give their next group different names."""
     saw_error: bool = False
     """Whether a collective raised, even if the test caught that."""
     other_threads: bool = False
-    never_waited: tuple[int, ...] = ()
-    """Journal positions."""
+    never_waited: tuple[Call, ...] = ()
+    checks_off: tuple[str, ...] = ()
+    """What the rank could not watch, each as a sentence for the user."""
     torch_modules: tuple[str, ...] = ()
     """Imported since the last step."""
     exit_code: int | None = None

@@ -2,37 +2,56 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import mmap
+import os
 import threading
-from pathlib import Path
 
 _CAPACITY = 1 << 18
 _WORD = 8
 _HEADER_WORDS = 1
-_KIND_BITS = 2
+_KIND_BITS = 3
+_CLOSE_ON_EXEC = 1
+SOURCE_BITS = 16
+# The description of a call lasts until this many newer ones have been made.
+DESCRIPTIONS_KEPT = 8192
 
 
 class Entry(enum.IntEnum):
+    """The kind of a journal entry, which says what its value means."""
+
     ISSUED = 0
     """The value is the number of a Call that the rank has described."""
     REFUSED = 1
-    """The value is the position of an issue that raised before it reached the other ranks."""
+    """The value is the position of a call that raised before it reached the other ranks."""
     WAITED = 2
-    """The value is the position of an issue that the rank's CUDA stream now waits for."""
+    """The value is the position of a call that the rank's CUDA stream now waits for."""
+    RECEIVED = 3
+    """The value is the position of a receive from any source, above SOURCE_BITS of its sender."""
+    DROPPED = 4
+    """The value is the position of a send or receive whose handle went before any wait."""
 
 
 class JournalOverflow(Exception):
     """The writer went all round the ring between two reads."""
 
 
+def create_memory() -> int:
+    """The descriptor of an empty journal. It is in no folder, so a full disk cannot harm it."""
+    # Through libc, since conda's builds of Python lack os.memfd_create.
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"disttest-journal", _CLOSE_ON_EXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.ftruncate(fd, (_HEADER_WORDS + _CAPACITY) * _WORD)
+    return fd
+
+
 class Journal:
     """A ring of entries with one writing process and one reading process."""
 
-    def __init__(self, path: Path) -> None:
-        with path.open("a+b") as file:
-            file.truncate((_HEADER_WORDS + _CAPACITY) * _WORD)
-            self._memory = mmap.mmap(file.fileno(), 0)
+    def __init__(self, fd: int) -> None:
+        self._memory = mmap.mmap(fd, 0)
         self._words = memoryview(self._memory).cast("q")
         self._lock = threading.RLock()
 
@@ -51,6 +70,8 @@ class Journal:
 
     def read(self, start: int, end: int) -> list[tuple[int, int]]:
         """The kind and the value of each entry in that range of positions."""
+        if end - start > _CAPACITY:
+            raise JournalOverflow
         words = [self._words[_HEADER_WORDS + at % _CAPACITY] for at in range(start, end)]
         if self.length - start > _CAPACITY:
             raise JournalOverflow

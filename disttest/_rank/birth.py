@@ -15,3 +15,4 @@ class Birth:
     order: commands.Fork
     channel: Channel
     probe: Channel
+    journal_fd: int

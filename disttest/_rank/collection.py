@@ -6,21 +6,43 @@ import collections
 import contextlib
 import sys
 import warnings
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
+from types import FunctionType
 
 import pytest
 
 from disttest._config import absl_flags
+from disttest._platform import ownership, pytest_private
 from disttest._protocol.commands import NodeKey
 
 
 class _NoItemsYet(Exception):
-    pass
+    """The way out of pytest's own collection, before any hook is shown an empty list."""
+
+
+class _Selection:
+    """The plugin that spares a gang the making of items for tests that it will never get to."""
+
+    def __init__(self, nodeids: Iterable[str]) -> None:
+        self._ids_by_name: dict[str, set[str]] = collections.defaultdict(set)
+        for nodeid in nodeids:
+            names, _, parameters = nodeid.partition("::")[2].partition("[")
+            self._ids_by_name[names.rpartition("::")[2]].add(parameters.removesuffix("]"))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, name: str, obj: object) -> list[pytest.Item] | None:
+        return [] if type(obj) is FunctionType and name not in self._ids_by_name else None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:
+        result = yield
+        pytest_private.keep_parameters(metafunc, self._ids_by_name[metafunc.definition.name])
+        return result
 
 
 class LazyCollection:
-    """A pytest plugin."""
+    """The plugin that puts off the import of each file until the controller names it."""
 
     def __init__(self, absl_flags: Sequence[str], absl_folder: Path) -> None:
         self.items: dict[NodeKey, pytest.Item] = {}
@@ -33,13 +55,21 @@ class LazyCollection:
         self._deferring = True
         self._is_complete = False
 
-    def collect(self, session: pytest.Session, path: Path) -> dict[NodeKey, frozenset[str]]:
+    def collect(
+        self, session: pytest.Session, path: Path, only: frozenset[str] | None
+    ) -> dict[NodeKey, frozenset[str]]:
         """Returns the ids of the children of each collector in the file."""
+        ownership.note_test_file(path)
         self._children = {}
         if path in self._files:
             self.problems.clear()
+        selection = _Selection(only or ())
+        if only is not None:
+            session.config.pluginmanager.register(selection)
         with warnings.catch_warnings(record=True):  # The controller has shown these.
             items = [item for file in self._files[path] for item in session.genitems(file)]
+        if only is not None:
+            session.config.pluginmanager.unregister(selection)
         self.items.update((NodeKey(path, item.nodeid), item) for item in items)
         session.items.extend(items)
         self._parse_flags()
@@ -57,6 +87,7 @@ class LazyCollection:
                 hooks.pytest_collection_finish(session=session)
 
     def import_module(self, path: Path) -> object:
+        ownership.note_test_file(path)
         module = next(file for file in self._files[path] if isinstance(file, pytest.Module))
         with warnings.catch_warnings(record=True):
             imported = module.obj

@@ -10,15 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import pytest
-from _pytest import debugging
 
-from disttest._platform import processes
+from disttest._platform import processes, pytest_private
 from disttest._protocol import commands, events
 from disttest._rank.link import Link
 
 
 class _SharedInput(io.TextIOBase):
-    """Reads no further than the end of the line: the rest may be meant for another rank."""
+    """Standard input, read only to the end of a line: the rest may be meant for another rank."""
 
     def readline(self, size: int | None = -1, /) -> str:  # type: ignore[override]
         line = b""
@@ -28,7 +27,7 @@ class _SharedInput(io.TextIOBase):
 
 
 class Debugger:
-    """A pytest plugin."""
+    """The plugin that borrows the terminal for each prompt of pdb."""
 
     def __init__(self, link: Link, rank: int | None) -> None:
         self._link = link
@@ -49,7 +48,7 @@ class Debugger:
     def post_mortem(self, excinfo: pytest.ExceptionInfo[BaseException], traceback: object) -> None:
         with self._terminal():
             print(f"\n{traceback}")
-            debugging.post_mortem(debugging._postmortem_exc_or_tb(excinfo))
+            pytest_private.post_mortem(excinfo)
 
     @contextlib.contextmanager
     def _terminal(self) -> Iterator[None]:

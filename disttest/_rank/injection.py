@@ -6,22 +6,23 @@ import signal
 from collections.abc import Callable
 from os import getpid, kill  # By name, like sleep, or a test's mock would get the call.
 from time import sleep
+from typing import Any
 
 from disttest._platform import processes
 from disttest._protocol import events
-from disttest._rank.observer import Observer
+from disttest._protocol.events import FaultKind
+from disttest._rank.watch.interceptors import Invocation, Proceed
+
+__tracebackhide__ = True
 
 
 class Injector:
+    """The interceptor that counts a rank's calls, and strikes when a fault is due."""
+
     def __init__(
-        self,
-        rank: int,
-        observer: Observer,
-        send: Callable[[object], None],
-        before_death: Callable[[], None],
+        self, rank: int, send: Callable[[object], None], before_death: Callable[[], None]
     ) -> None:
         self._rank = rank
-        self._observer = observer
         self._send = send
         self._before_death = before_death
         self._issued = 0
@@ -35,24 +36,23 @@ class Injector:
             self._strike(fault)
         else:
             self._due.append((self._issued + fault.at_collective, fault))
-            self._observer.before_issue = self._count
 
     def end_test(self) -> None:
         self._due.clear()
-        self._observer.before_issue = None
 
-    def _count(self) -> None:
+    def intercept(self, proceed: Proceed, invocation: Invocation) -> Any:
         self._issued += 1
         for due, fault in self._due:
             if due == self._issued:
                 self._strike(fault)
+        return proceed(invocation)
 
     def _strike(self, fault: events.Fault) -> None:
         self._send(events.FaultFired(fault))
-        if fault.kind == "delay":
+        if fault.kind is FaultKind.DELAY:
             sleep(fault.seconds)
             return
         self._before_death()
         processes.flush_output()
         while True:  # A frozen rank stays so, even if a shell resumes the whole job.
-            kill(getpid(), signal.SIGKILL if fault.kind == "kill" else signal.SIGSTOP)
+            kill(getpid(), signal.SIGKILL if fault.kind is FaultKind.KILL else signal.SIGSTOP)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from disttest._protocol.channel import Channel
+from disttest._rank import ending
 from disttest._rank.process import RankProcess
 
 
 class Link:
+    """The main channel, as only the rank itself may use it, and no child that it forks."""
+
     def __init__(self, channel: Channel, process: RankProcess) -> None:
         self._channel = channel
         self._process = process
@@ -23,7 +26,10 @@ class Link:
                 command = self._channel.receive()
             except KeyboardInterrupt:
                 continue  # The controller has had it too, and says what happens next.
-            return self._process.leave(1) if command is None else command
+            if command is None:  # The controller has gone.
+                ending.run_exit_handlers()
+                self._process.leave(1)
+            return command
 
     def expect(self, kind: type) -> None:
         command = self.receive()

@@ -1,52 +1,46 @@
-"""A thread that tells the controller what the rank's main thread is doing."""
+"""A thread that tells the controller what the rank's other threads are doing."""
 
 from __future__ import annotations
 
 import _thread
 import contextlib
+import dataclasses
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from resource import RUSAGE_SELF, getrusage
+from resource import RUSAGE_SELF, RUSAGE_THREAD, getrusage
 from types import FrameType
 
 from disttest._platform import frames, torch_private
-from disttest._protocol import events
-from disttest._protocol.calls import NEW_GROUP, Call, Group
+from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
+from disttest._protocol.events import Activity, ThreadView
 from disttest._protocol.journal import Journal
-from disttest._rank.observer import Observer
+from disttest._rank import exceptions, threads
+from disttest._rank.watch import interceptors
+from disttest._rank.watch.observer import Observer
 
-# Threads that only ever serve another one, as the end of a file's path and a function in it.
-_SERVANTS = (
-    ("multiprocessing/queues.py", "_feed"),
-    ("tqdm/_monitor.py", "run"),
-    ("torch/utils/data/_utils/pin_memory.py", "_pin_memory_loop"),
-    ("torch/_inductor/compile_worker/subproc_pool.py", "_read_thread"),
-    ("torch/testing/_internal/common_distributed.py", "_event_listener"),
-)
-_IDLE_POOL_WORKER = ("concurrent/futures/thread.py", "_worker")
-
-
-def _is_at(frame: FrameType, place: tuple[str, str]) -> bool:
-    return frame.f_code.co_name == place[1] and frame.f_code.co_filename.endswith(place[0])
-
-
-def _is_servant(innermost: FrameType) -> bool:
-    return _is_at(innermost, _IDLE_POOL_WORKER) or any(
-        _is_at(frame, place) for frame in frames.outward(innermost) for place in _SERVANTS
-    )
+# A wait for a thread that has a shorter limit than this may be meant to time out.
+_SHORT_TIMEOUT = 60.0
+_RPC = ThreadView(name="RPC agent")
 
 
 class Monitor:
+    """The rank's end of the probe channel."""
+
     def __init__(
-        self, observer: Observer, journal: Journal, send: Callable[[object], None], size: int
+        self,
+        observer: Observer,
+        journal: Journal,
+        send: Callable[[object], None],
+        abandon: Callable[[], None],
     ) -> None:
+        self.in_step = False
         self._observer = observer
         self._journal = journal
         self._send = send
-        self._size = size
+        self._abandon = abandon
         self._main = threading.get_ident()
         self._own: int | None = None
         self._drains_gpu = False
@@ -63,47 +57,95 @@ class Monitor:
         finally:
             self._drains_gpu = False
 
+    def other_stacks(self) -> dict[int, FrameType]:
+        """The innermost frame of each thread but the main one and this."""
+        stacks = sys._current_frames()
+        return {
+            each: frame for each, frame in stacks.items() if each not in (self._main, self._own)
+        }
+
     def has_other_threads(self) -> bool:
-        """Whether anything but the main thread might yet issue a collective."""
-        return bool(torch_private.rpc_is_running()) or any(
-            thread not in (self._main, self._own) and not _is_servant(frame)
-            for thread, frame in sys._current_frames().items()
-        )
+        return bool(torch_private.rpc_is_running() or self.other_stacks())
+
+    def threads_in_play(self) -> tuple[ThreadView, ...]:
+        """The other threads that wait for peers, or might yet issue a call."""
+        return self._survey()[0]
 
     def _answer(self, probe: Channel) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        while probe.receive() is not None:
+        while (command := probe.receive()) is not None:
+            if not isinstance(command, commands.Probe):
+                self._abandon()
+                continue
             try:
-                self._send(self._look())
+                reply = self._look()
             except Exception:  # A test's mock is in the way. This answer rules out a deadlock.
-                self._send(events.ProbeReply(self._journal.length, other_threads=True))
+                reply = events.ProbeReply(self._journal.length, others=(ThreadView(),))
+            self._send(dataclasses.replace(reply, number=command.number))
 
     def _look(self) -> events.ProbeReply:
         length = self._journal.length
         frame = sys._current_frames()[self._main]
-        wait = self._observer.wait_at(frame)
-        alarm = signal.getitimer(signal.ITIMER_REAL)[0]
-        limits = [limit for limit in (wait and wait.timeout, alarm) if limit]
+        main = self._view(frame)
+        if self._drains_gpu:
+            main = dataclasses.replace(main, activity=Activity.DRAINS_GPU)
+        parked = threads.parking(frame)
+        if parked and parked.timeout is not None and parked.timeout < _SHORT_TIMEOUT:
+            parked = None
+        others: tuple[ThreadView, ...] = ()
+        # While the main thread can go on, the others do not matter, and they take time to judge.
+        if main.activity is not Activity.RUNNING or parked or not self.in_step:
+            others, survey = self._survey()
+            if parked and survey.ends_only_with_peers(parked.awaited):
+                main = dataclasses.replace(main, activity=Activity.WAITS_FOR_THREAD)
+            if survey.any_parked and main.activity is Activity.WAITS_FOR_CALL:
+                # The callback of a transfer that is still going on may wake one.
+                main = dataclasses.replace(main, uncertain=True)
         return events.ProbeReply(
-            journal_length=length,
-            site=frames.site_of(frame),
-            waits_for=wait.position if wait else None,
-            waits_in_torch=wait.inside_call if wait else torch_private.may_wait_natively(frame),
-            creates=self._rendezvous(frame),
-            drains_gpu=self._drains_gpu,
-            timeout=min(limits, default=None),
+            length,
+            main,
+            others,
             group_timeouts=torch_private.group_timeouts() or {},
-            other_threads=self.has_other_threads(),
-            saw_error=self._observer.saw_error,
-            cpu_seconds=sum(getrusage(RUSAGE_SELF)[:2]),
+            saw_error=self._observer.recorder.saw_error,
+            alarm=signal.getitimer(signal.ITIMER_REAL)[0] or None,
+            cpu_seconds=sum(getrusage(RUSAGE_SELF)[:2]) - sum(getrusage(RUSAGE_THREAD)[:2]),
         )
 
-    def _rendezvous(self, frame: FrameType) -> Call | None:
-        if (creation := torch_private.group_in_creation(frame)) is None:
-            return None
-        name, members, size, timeout = creation
-        if not members and size != self._size:
-            return None
-        group = Group(name, members or tuple(range(size)), "", is_default=not members)
-        operation = NEW_GROUP if members else "init_process_group"
-        return Call(operation, NEW_GROUP, group, frames.site_of(frame), timeout=timeout)
+    def _survey(self) -> tuple[tuple[ThreadView, ...], threads.Threads]:
+        stacks = self.other_stacks()
+        names = {thread.ident: thread.name for thread in threading.enumerate()}
+        views = {
+            each: self._view(frame, names.get(each, "unnamed")) for each, frame in stacks.items()
+        }
+        waiting = [each for each, view in views.items() if view.activity is not Activity.RUNNING]
+        survey = threads.Threads(stacks, waiting)
+        in_play = [views[each] for each in sorted([*waiting, *survey.may_yet_call()])]
+        return (*in_play, *([_RPC] if torch_private.rpc_is_running() else [])), survey
+
+    def _view(self, frame: FrameType, name: str = "") -> ThreadView:
+        observer, path = self._observer, frame.f_code.co_filename
+        places = list(frames.places_of(frame))
+        view = ThreadView(
+            name=name,
+            site=frames.user_site(places),
+            chain=frames.chain(places),
+            in_communication=exceptions.is_communication(path),
+        )
+        replace = dataclasses.replace
+        if wait := observer.recorder.wait_at(frame):
+            (position, call), limit = wait
+            view = replace(view, call=call, position=position, timeout=limit)
+            return replace(view, activity=Activity.WAITS_FOR_CALL)
+        if (inside := interceptors.inside_backend(frame)) and inside.position is not None:
+            view = replace(view, call=inside.known.call, position=inside.position, uncertain=True)
+            return replace(view, activity=Activity.WAITS_FOR_CALL)
+        if keys := observer.stores.wait_at(frame):
+            view = replace(
+                view, call=keys.call, position=keys.serial, uncertain=keys.open_to_others
+            )
+            return replace(view, activity=Activity.WAITS_FOR_KEYS)
+        if creation := observer.groups.rendezvous_at(frame):
+            return replace(view, activity=Activity.CREATES_GROUP, call=creation)
+        if torch_private.may_wait_natively(path):
+            return replace(view, activity=Activity.WAITS_IN_TORCH)
+        return view

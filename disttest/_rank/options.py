@@ -8,7 +8,8 @@ from typing import Any
 
 import pytest
 
-from disttest._rank import shortcuts
+from disttest._platform import pytest_private
+from disttest._protocol import commands
 
 _NEUTRAL_OPTIONS: dict[str, object] = {
     "keyword": "",
@@ -46,15 +47,17 @@ class _WithoutHooks:
 
 
 class RankOptions:
-    """A pytest plugin."""
+    """The plugin that sets a rank's pytest options."""
 
-    def __init__(self, early_config: pytest.Config, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, early_config: pytest.Config, order: commands.Fork) -> None:
+        self._folder = order.files.folder
+        self._chosen = order.pytest_options
         _neutralise(early_config.known_args_namespace)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         _neutralise(config.option)
+        vars(config.option).update(self._chosen)
         if given := getattr(config.option, "basetemp", None):
             Path(given).mkdir(parents=True, exist_ok=True)
             config.option.basetemp = Path(given, f"{self._folder.parent.name}-{self._folder.name}")
@@ -65,7 +68,7 @@ class RankOptions:
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self, config: pytest.Config) -> None:
         plugins = config.pluginmanager
-        shortcuts.install(plugins.get_plugin("logging-plugin"))
+        pytest_private.take_shortcuts(config)
         for name in _CONTROLLER_PLUGINS:
             if plugins.has_plugin(name):
                 plugins.unregister(name=name)

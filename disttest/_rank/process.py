@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import ctypes
 import faulthandler
 import os
@@ -17,11 +16,14 @@ import torch
 from disttest._config import environment
 from disttest._platform import processes
 from disttest._protocol import commands
+from disttest._rank import ending
 
 _LINE_BUFFERED = 1
 
 
 class RankProcess:
+    """The process of a rank, as the operating system sees it."""
+
     def __init__(self, order: commands.Fork) -> None:
         self._is_child = False
         os.register_at_fork(after_in_child=lambda: setattr(self, "_is_child", True))
@@ -30,7 +32,7 @@ class RankProcess:
             os.environ.update(order.variables)
         else:
             environment.replace_variables({"TMPDIR": os.environ["TMPDIR"], **order.variables})
-        atexit._clear()  # Those handlers are the launcher's.
+        ending.drop_inherited_exit_handlers()
         _redirect_output(order.files)
         self._stack_file = os.open(order.files.stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self.record_last_stack()
@@ -50,9 +52,6 @@ class RankProcess:
 
     def leave(self, code: int) -> NoReturn:
         """Skips the interpreter's shutdown, which takes seconds once torch is loaded."""
-        atexit._run_exitfuncs()
-        if finalizers := sys.modules.get("multiprocessing.util"):
-            finalizers._run_finalizers(0)  # They remove its semaphores from /dev/shm.
         processes.flush_output()
         self._exit(code)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import NoReturn
@@ -11,26 +13,28 @@ from typing import NoReturn
 import pytest
 import torch
 import torch.distributed as dist
-from _pytest.runner import runtestprotocol
 
 from disttest._config import environment, process_context
-from disttest._platform import processes, rank_coverage, torch_private
+from disttest._platform import processes, pytest_private, rank_coverage, torch_private
 from disttest._protocol import commands, events
+from disttest._protocol.events import Health
 from disttest._protocol.journal import Journal
+from disttest._rank import other_plugins
+from disttest._rank.abandonment import Abandonment
 from disttest._rank.birth import Birth
 from disttest._rank.collection import LazyCollection
 from disttest._rank.debugger import Debugger
+from disttest._rank.ending import Ending
 from disttest._rank.injection import Injector
+from disttest._rank.leftovers import Leftovers
 from disttest._rank.link import Link
 from disttest._rank.monitor import Monitor
-from disttest._rank.observer import Observer
 from disttest._rank.options import RankOptions
 from disttest._rank.outcomes import Outcomes
 from disttest._rank.process import RankProcess, seed_generators
 from disttest._rank.torch_cases import TorchCaseWorker
-
-# Each group that tests leave behind keeps its threads and sockets.
-_MOST_GROUPS = 48
+from disttest._rank.watch import interceptors
+from disttest._rank.watch.observer import Observer
 
 
 def become_rank(birth: Birth, config: pytest.Config) -> Callable[[int], NoReturn]:
@@ -39,37 +43,52 @@ def become_rank(birth: Birth, config: pytest.Config) -> Callable[[int], NoReturn
 
 
 class RankSession:
-    """A pytest plugin."""
+    """The plugin that replaces pytest's loop over tests with one over the controller's commands."""
 
     def __init__(self, birth: Birth, config: pytest.Config) -> None:
         self._order = order = birth.order
+        rank = order.rank or 0
         self._process = RankProcess(order)
         self._link = link = Link(birth.channel, self._process)
         self._coverage = rank_coverage.start(order.coverage) if order.coverage else None
-        journal = Journal(order.files.journal)
+        journal = Journal(birth.journal_fd)
+        os.close(birth.journal_fd)
         debugger = Debugger(link, order.rank)
-        self._observer = Observer(journal, link.send, order.rank or 0, order.size)
-        self._injector = Injector(order.rank or 0, self._observer, link.send, self._save_coverage)
-        self._monitor = Monitor(self._observer, journal, link.send, order.size)
+        self._observer = Observer(journal, link.send, rank, order.size, order.scratch)
+        self._injector = Injector(rank, link.send, self._save_coverage)
+        self._monitor = Monitor(self._observer, journal, link.send, Abandonment(link.send).request)
         self._outcomes = Outcomes(config, link, journal, debugger)
+        self._ending = Ending(self._outcomes.raised_at_the_end)
+        self._leftovers = Leftovers(self._monitor.other_stacks)
         self._collection = LazyCollection(order.absl_flags, order.files.folder / "absl")
         self._torch_cases = TorchCaseWorker(self._collection, self._outcomes, order)
         self._group: dist.ProcessGroup | None = None
+        self._last_item: pytest.Item | None = None
         self._modules_reported = len(sys.modules)
-        self._has_quit = False
+        self._quit: commands.Quit | None = None
         self._monitor.start(birth.probe)
         process_context.current.rank = order.rank
         process_context.current.seed = order.seed
         process_context.current.on_retry = self._outcomes.note_retry
         config.pluginmanager.register(self, process_context.RANK_PLUGIN)
-        options = RankOptions(config, order.files.folder)
-        for plugin in (options, debugger, self._outcomes, self._collection):
+        plugins = (RankOptions(config, order), debugger, self._outcomes, self._collection)
+        for plugin in (
+            *plugins,
+            self._leftovers,
+            *other_plugins.adapters(config, order, self._outcomes),
+        ):
             config.pluginmanager.register(plugin)
 
     def leave(self, code: int) -> NoReturn:
+        """pytest has ended, and now the rest of the process does."""
         self._process.end_if_child()
-        self._save_coverage()
-        self._process.leave(code if self._has_quit else code or 1)
+        try:
+            self._shut_down()
+        except BaseException as error:
+            self._outcomes.raised_at_the_end(error)
+        finally:
+            self._save_coverage()
+            self._process.leave(code if self._quit else code or 1)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -77,30 +96,46 @@ class RankSession:
         while not isinstance(command := self._link.receive(), commands.Quit):
             if isinstance(command, commands.Proceed):
                 self._outcomes.may_proceed = True
-                continue
-            self._outcomes.begin()
-            result = events.Finished()
-            try:
-                result = self._obey(command, session) or result
-                self._drain_gpu()
-            except BaseException as error:
-                self._outcomes.raised(error, "call")
-            self._finish(result)
-            if self._torch_cases.is_spent:
-                self._process.leave(0)
-        if dist.is_initialized():
-            dist.destroy_process_group()
-        self._group = None
-        self._has_quit = True
+            else:
+                self._do_step(command, session)
+        self._quit, self._monitor.in_step = command, True
+        self._ending.watch_threads()
         # Tests have been judged. Only a hook that runs from now on should set the exit code.
         session.testsfailed, session.testscollected = 0, 1
         return True
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> bool | None:
         """Shuts out plugins that rerun a test: one rank doing so would be out of step."""
-        runtestprotocol(item, nextitem=nextitem)
-        return True
+        return pytest_private.run_phases(item, nextitem) or None
+
+    def _shut_down(self) -> None:
+        """Threads and exit handlers come first, since they may still use the group."""
+        if self._quit is not None:
+            self._ending.join_threads()
+            self._link.send(events.Finished(other_threads=bool(self._monitor.threads_in_play())))
+        self._ending.run_exit_handlers()
+        if self._quit is not None and self._quit.destroys_group and dist.is_initialized():
+            self._group = None
+            dist.destroy_process_group()
+
+    def _do_step(self, command: object, session: pytest.Session) -> None:
+        self._outcomes.begin()
+        self._monitor.in_step = True
+        result = events.Finished()
+        try:
+            result = self._obey(command, session) or result
+            self._drain_gpu()
+        except BaseException as error:
+            self._outcomes.raised(error, "call")
+        if self._torch_cases.is_spent:  # It exits at once, as the process that torch spawns would.
+            self._ending.join_threads()
+            self._finish(result)
+            self._ending.run_exit_handlers()
+            self._process.leave(0)
+        self._finish(result)
 
     def _obey(self, command: object, session: pytest.Session) -> events.Finished | None:
         match command:
@@ -111,10 +146,14 @@ class RankSession:
             case commands.RunTest():
                 self._collection.complete(session)
                 self._run_test(command)
+                return self._look_for_leftovers()
             case commands.RunTorchCase():
+                self._observer.use(interceptors.check_peer)
                 return events.Finished(exit_code=self._torch_cases.run(command))
+            case commands.TearDown() if self._last_item is not None:
+                pytest_private.tear_down(self._last_item, None)
             case commands.TearDown():
-                session._setupstate.teardown_exact(None)
+                pass
             case _:
                 raise RuntimeError(f"the rank cannot do {command}")
         return None
@@ -123,11 +162,13 @@ class RankSession:
         self._settings = start
         self._device = torch.device("cpu" if start.gpu is None else f"cuda:{start.gpu}")
         rank = self._order.rank
+        self._leftovers.install()
         if rank is None:
             return
         process_context.current.rank_pids = start.pids
         if start.held_port is not None:
             torch_private.join_held_store(start.held_port)
+            self._observer.stores.held_port = start.held_port
         if start.gpu is not None:
             torch.cuda.set_device(start.gpu)
             torch.cuda.init()
@@ -142,22 +183,25 @@ class RankSession:
     def _collect(self, command: commands.Collect, session: pytest.Session) -> events.Finished:
         seed_generators(self._order.seed)
         with environment.variables_set(command.variables):
-            collected = self._collection.collect(session, command.path)
+            collected = self._collection.collect(session, command.path, command.only)
         for report, error in self._collection.problems:
             if report.skipped and isinstance(report.longrepr, tuple):
                 self._outcomes.skipped(report.longrepr[2])
             elif error is not None:
                 self._outcomes.raised(error.__cause__ or error, "collect", report)
+        self._leftovers.accept_all()
         return events.Finished(collected=collected)
 
     def _run_test(self, command: commands.RunTest) -> None:
-        item = self._collection.items[command.test]
+        self._last_item = item = self._collection.items[command.test]
         successor = self._collection.items[command.successor] if command.successor else None
         if command.xfail is not None:
             item.add_marker(pytest.mark.xfail(**command.xfail))
         context = process_context.current
         self._outcomes.begin(item)
-        self._observer.checks_peers = command.check_collectives
+        self._leftovers.begin_test()
+        checks = [interceptors.check_peer] if command.check_collectives else []
+        self._observer.use(*checks, self._injector.intercept)
         if self._order.rank is not None:
             context.world = functools.cache(lambda: self._world(command))
             context.inject = self._injector.plan
@@ -181,6 +225,12 @@ class RankSession:
             phase=command.phase,
         )
 
+    def _look_for_leftovers(self) -> events.Finished | None:
+        if not self._leftovers.harm_next_test():
+            return None
+        self._ending.watch_threads()
+        return events.Finished(health=Health.WORN)
+
     def _drain_gpu(self) -> None:
         """So that a fault in work that is still queued is charged to the test that queued it."""
         if torch.cuda.is_initialized() and not self._outcomes.may_proceed:
@@ -190,26 +240,28 @@ class RankSession:
     def _finish(self, result: events.Finished) -> None:
         self._save_coverage()  # The rank may be killed in a later test.
         processes.flush_output()
-        outcomes = self._outcomes
+        outcomes, recorder = self._outcomes, self._observer.recorder
+        expected = self._torch_cases.lasting_group or self._group
+        has_other_group = dist.group.WORLD is not expected
+        is_broken = has_other_group and dist.group.WORLD is None
+        health = Health.BROKEN if is_broken else Health.WORN if has_other_group else result.health
+        self._monitor.in_step = False
         self._link.send(
-            events.Finished(
+            dataclasses.replace(
+                result,
                 reports=tuple(outcomes.reports),
-                collected=result.collected,
                 warnings=tuple(outcomes.warnings),
                 retries=tuple(outcomes.retries),
-                group_intact=self._group_is_intact(),
+                health=health,
+                left_group=has_other_group and expected is not None,
                 groups_made=dist.get_pg_count(),
-                saw_error=self._observer.saw_error,
+                saw_error=recorder.saw_error,
                 other_threads=self._monitor.has_other_threads(),
-                never_waited=self._observer.end_step(),
+                never_waited=recorder.end_step(),
+                checks_off=self._observer.take_checks_off(),
                 torch_modules=self._new_torch_modules(),
-                exit_code=result.exit_code,
             )
         )
-
-    def _group_is_intact(self) -> bool:
-        expected = self._torch_cases.lasting_group or self._group
-        return dist.group.WORLD is expected and torch_private.live_groups() <= _MOST_GROUPS
 
     def _new_torch_modules(self) -> tuple[str, ...]:
         if len(sys.modules) == self._modules_reported:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import multiprocessing
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,7 @@ __tracebackhide__ = True
 
 
 class _SilentParent:
-    """Stands for the pipe to torch's supervisor: the controller has been told more already."""
+    """A stand-in for the pipe to torch's supervisor. The controller is told more anyway."""
 
     closed = False
 
@@ -38,6 +39,8 @@ class _SilentParent:
 
 
 class TorchCaseWorker:
+    """What torch's harness does in each process that it spawns."""
+
     def __init__(
         self, collection: LazyCollection, outcomes: Outcomes, order: commands.Fork
     ) -> None:
@@ -52,6 +55,15 @@ class TorchCaseWorker:
 
     def run(self, command: commands.RunTorchCase) -> int | None:
         """Returns the code given to sys.exit, unless that only repeats the test's outcome."""
+        seen: list[warnings.WarningMessage] = []
+        try:
+            with warnings.catch_warnings(record=True) as seen:
+                return self._run(command)
+        finally:
+            for warning in seen:
+                self._outcomes.pytest_warning_recorded(warning)
+
+    def _run(self, command: commands.RunTorchCase) -> int | None:
         module = self._collection.import_module(command.path)
         case: Any = functools.reduce(getattr, command.class_names, module)
         # As in the processes that torch spawns. These tests may start processes of their own.

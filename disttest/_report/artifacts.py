@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shutil
 import tempfile
@@ -16,10 +15,11 @@ from disttest._report import page
 DEFAULT_FOLDER = "disttest-report"
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-\w{8}")
 _RUNS_KEPT = 5
-_LARGEST_LOG = 16 * 2**20
 
 
 class Artifacts:
+    """The files that a run leaves for its failed tests."""
+
     def __init__(self, root: Path, is_private: bool) -> None:
         """Unless `root` belongs to this run alone, the run gets a folder of its own in it."""
         self._root = root
@@ -59,10 +59,11 @@ class Artifacts:
 
 
 def _log(record: RankRecord) -> bytes:
-    data = record.output.encode(errors="backslashreplace")
-    if record.log_span is not None and record.log_span.path.exists():
-        path, start, end = record.log_span
-        start = max(start, end - _LARGEST_LOG)
-        with path.open("rb") as file:
-            data = os.pread(file.fileno(), end - start, start)
-    return data + (b"\n" + record.stack.encode() if record.stack else b"")
+    texts = [
+        f"{raised.class_name}: {raised.message}\n"
+        for raised in (*record.raised, *record.raised_later)
+        if raised.is_cut
+    ]
+    ending = "".join(f"\n{text}" for text in (*texts, record.stack) if text)
+    output = record.output.encode(errors="backslashreplace") if record.log is None else record.log
+    return output + ending.encode(errors="backslashreplace")

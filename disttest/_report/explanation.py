@@ -7,59 +7,60 @@ from collections.abc import Sequence
 from typing import Any
 
 import pytest
-from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
 
-from disttest._diagnosis import states
 from disttest._diagnosis.causes import Cause
 from disttest._diagnosis.verdict import Verdict
+from disttest._platform import pytest_private
+from disttest._report import tables
+from disttest._report.descriptions import describe, headline
 
 _MOST_TRACEBACKS = 3
 _MOST_CONSEQUENCES = 8
 
 
 class Explanation:
+    """The text of one failure, from its first line to what to try."""
+
     def __init__(self, config: pytest.Config, verdict: Verdict) -> None:
         self._config = config
-        self._chain: list[Any] = []
+        self._verdict = verdict
+        self._parts: list[object] = []
         first, *others = verdict.causes
-        single_process = verdict.rules.single_process
-        self.headline = first.headline(single_process)
-        self._site = first.site
-        self.add([self.headline])
-        rows = first.rows or verdict.rows
+        description = describe(first, verdict)
+        self.add([headline(first, verdict)])
+        rows = description.rows or verdict.rows
         if len(rows) > 1 or (rows and rows[0].call):
-            self.add(["", *states.render(rows)])
+            self.add(["", *tables.render(rows)])
         self._add_evidence(first)
         independent = [cause for cause in others if not cause.is_consequence]
         for index, cause in enumerate(independent, 1):
-            self.add(["", f"Also: {cause.headline(single_process)}"])
+            self.add(["", f"Also: {headline(cause, verdict)}"])
             if index < _MOST_TRACEBACKS:
                 self._add_evidence(cause)
-        following = [cause.headline(single_process) for cause in others if cause.is_consequence]
-        self._add_list("Consequences:", following[:_MOST_CONSEQUENCES])
-        self._add_list("What to try:", first.suggestions)
+        following = [cause for cause in others if cause.is_consequence][:_MOST_CONSEQUENCES]
+        self._add_list("Consequences:", [headline(cause, verdict) for cause in following])
+        suggestions = first.error.recovery_suggestions() if first.error else ()
+        self._add_list("What to try:", description.advice or suggestions)
 
     def add(self, lines: Sequence[str]) -> None:
-        if lines:
-            self._chain.append((ReprTracebackNative([f"{line}\n" for line in lines]), None, None))
+        self._parts.append("\n".join(lines))
 
-    def representation(self) -> ExceptionChainRepr:
-        """Its last link gives the line of the short summary, and JUnit's message."""
-        crash = ReprFileLocation(*(self._site or ("", 0)), self.headline)
-        return ExceptionChainRepr([*self._chain[:-1], (self._chain[-1][0], crash, None)])
+    def representation(self) -> Any:
+        site = self._verdict.causes[0].site
+        path, line = (site.path, site.line) if site else ("", 0)
+        return pytest_private.failure_representation(self._parts, path, line, str(self._parts[0]))
 
     def _add_list(self, title: str, entries: Sequence[str]) -> None:
         if entries:
             self.add(["", title, *(f"  - {entry}" for entry in entries)])
 
     def _add_evidence(self, cause: Cause) -> None:
-        if cause.raised is not None and cause.raised.report is not None:
-            longrepr = self._config.hook.pytest_report_from_serializable(
-                config=self._config, data=copy.deepcopy(cause.raised.report)
-            ).longrepr
-            if isinstance(longrepr, ExceptionChainRepr):
-                self._chain.extend(longrepr.chain)
-            else:
-                self.add(["", *str(longrepr).splitlines()])
-        if cause.details:
-            self.add(["", *cause.details])
+        description = describe(cause, self._verdict)
+        if description.traceback is not None:
+            report = self._config.hook.pytest_report_from_serializable(
+                config=self._config, data=copy.deepcopy(description.traceback)
+            )
+            is_traceback = hasattr(report.longrepr, "chain")
+            self._parts.append(report.longrepr if is_traceback else f"\n{report.longrepr}")
+        if description.details:
+            self.add(["", *description.details])

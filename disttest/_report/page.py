@@ -6,9 +6,9 @@ import collections
 import html
 from collections.abc import Sequence
 
-from disttest._diagnosis import wording
 from disttest._diagnosis.matching import IssuedCall, MatchedCalls, Matching
 from disttest._diagnosis.verdict import Verdict
+from disttest._report import tables, wording
 
 _COLUMNS_BEFORE = 6
 _COLUMNS_AFTER = 3
@@ -62,17 +62,17 @@ def _text(value: object) -> str:
     return html.escape(str(value)).replace("\0", "\\0")
 
 
-def _is_apart(meeting: MatchedCalls) -> bool:
-    return bool(meeting.absent or meeting.disagreement)
+def _is_apart(matched: MatchedCalls) -> bool:
+    return bool(matched.absent or matched.disagreement)
 
 
 def _columns(matching: Matching) -> list[list[MatchedCalls]]:
-    """Puts each meeting in the first column that comes after all earlier work of its ranks."""
+    """Puts each matched in the first column that comes after all earlier work of its ranks."""
     queues = [
         collections.deque(
-            found[1] for one in issues if (found := matching.find(one.rank, one.position))
+            found[1] for one in calls if (found := matching.find(one.rank, one.position))
         )
-        for issues in matching.issues
+        for calls in matching.calls
     ]
     placed: set[MatchedCalls] = set()
     columns = []
@@ -89,24 +89,28 @@ def _columns(matching: Matching) -> list[list[MatchedCalls]]:
 def _lanes(verdict: Verdict) -> str:
     if verdict.rules.single_process:
         return ""
-    columns = _columns(Matching(verdict.matching.issues))
+    columns = _columns(verdict.matching)
     parting = next((at for at, each in enumerate(columns) if any(map(_is_apart, each))), None)
     centre = len(columns) if parting is None else parting
     shown = range(max(0, centre - _COLUMNS_BEFORE), min(len(columns), centre + _COLUMNS_AFTER + 1))
+    # Early calls may have been forgotten, so a column takes its number from its calls.
+    numbers = [max(part.ordinal for each in column for part in each.parts) for column in columns]
     titles = "".join(
-        f'<th class="parting">{at + 1}: they part here</th>'
+        f'<th class="parting">{numbers[at]}: they part here</th>'
         if at == parting
-        else f"<th>{at + 1}</th>"
+        else f"<th>{numbers[at]}</th>"
         for at in shown
     )
-    ends = {rank: row.summary for row in verdict.rows for rank in row.ranks}
+    ends = {rank: tables.phrase(row) for row in verdict.rows for rank in row.ranks}
     lanes = "".join(
         f"<tr><th>rank {record.rank}</th>"
         + "".join(_cell(record.rank, columns[at]) for at in shown)
         + f'<td class="end">{_text(ends.get(record.rank, "finished"))}</td></tr>'
         for record in verdict.records
     )
-    caption = f"Steps {shown.start + 1} to {shown.stop} of {len(columns)}" if columns else ""
+    caption = (
+        f"Calls {numbers[shown[0]]} to {numbers[shown[-1]]} of {max(numbers)}" if columns else ""
+    )
     return (
         f'<div class="lanes"><table><tr><th></th>{titles}<th>at the end</th></tr>{lanes}</table>'
         f"</div><p><small>{caption or 'No collective was issued'}</small></p>"
@@ -114,16 +118,16 @@ def _lanes(verdict: Verdict) -> str:
 
 
 def _cell(rank: int, column: Sequence[MatchedCalls]) -> str:
-    for meeting in column:
-        if part := next((part for part in meeting.parts if part.rank == rank), None):
-            return f'<td class="{"apart" if _is_apart(meeting) else "met"}">{_call(part)}</td>'
-    if any(rank in meeting.absent for meeting in column):
+    for matched in column:
+        if part := next((part for part in matched.parts if part.rank == rank), None):
+            return f'<td class="{"apart" if _is_apart(matched) else "met"}">{_call(part)}</td>'
+    if any(rank in matched.absent for matched in column):
         return '<td class="absent">never came</td>'
     return "<td></td>"
 
 
-def _call(issue: IssuedCall) -> str:
-    call = issue.call
+def _call(issued: IssuedCall) -> str:
+    call = issued.call
     group = "" if call.group is None or call.group.is_default else wording.group(call.group)
     place = f"{call.site.path.rpartition('/')[2]}:{call.site.line}" if call.site else ""
     notes = "".join(

@@ -11,7 +11,7 @@ _Batch = TypeVar("_Batch")
 
 
 class DummyDataloader(Generic[_Batch]):
-    """Yields `length` fresh results of `data_gen_fn`. Each iteration starts over."""
+    """A loader of `length` fresh results of `data_gen_fn`. Each iteration starts over."""
 
     def __init__(self, data_gen_fn: Callable[[], _Batch], length: int = 10) -> None:
         if not callable(data_gen_fn):

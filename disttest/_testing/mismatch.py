@@ -30,7 +30,7 @@ def text_diff(old: str, new: str, old_name: str, new_name: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """Each method gives None for equal values, and otherwise the first difference."""
+    """A comparison with one tolerance. Each method gives the first difference, or None."""
 
     tolerance: float
     allow_inf: bool = False

@@ -35,11 +35,13 @@ _LOOK_SECONDS = 0.5
 
 
 class RankTraceback(Exception):
-    """Shows what happened in a spawned rank, as the cause of what `spawn` raises."""
+    """The traceback of a spawned rank, as the cause of what `spawn` raises."""
 
 
 @dataclasses.dataclass
 class _Rank:
+    """One spawned process, and what it has reported."""
+
     number: int
     process: BaseProcess
     reports: Connection

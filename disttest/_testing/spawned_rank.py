@@ -23,7 +23,7 @@ STACK_SIGNAL = signal.SIGUSR1
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """How the function ended. Values stay pickled, so that a report can always be read."""
+    """A spawned rank's word of how its function ended. Values stay pickled, so it always reads."""
 
     pickled_result: bytes | None = None
     skip_reason: str | None = None

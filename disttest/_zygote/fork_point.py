@@ -14,7 +14,7 @@ from disttest._rank.session import become_rank
 
 
 class ForkPoint:
-    """A plugin that acts once the plugins are loaded, but before any conftest or capture."""
+    """The plugin that forks once the plugins are loaded, but before any conftest or capture."""
 
     def __init__(self, split: Callable[[pytest.Config], Birth | None]) -> None:
         """`split` returns a Birth in each rank, and None in a process that is the controller."""

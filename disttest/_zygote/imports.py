@@ -23,11 +23,11 @@ _NEEDED_BY_EVERY_RANK = (
 
 
 class PreloadError(Exception):
-    pass
+    """The reason why a module cannot be preloaded, with the remedy."""
 
 
 class _StartsCuda(BaseException):
-    """Not an Exception, so that the module's own `except` lets it through."""
+    """The way out of an import that starts CUDA. The module's `except Exception` lets it by."""
 
 
 @contextlib.contextmanager

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-import resource
 import select
 import signal
 import tempfile
 import traceback
 
 from disttest._config.bazel import LAUNCHER_ONLY_VARIABLES
-from disttest._platform import processes
+from disttest._platform import infrastructure, processes
 from disttest._platform.scratch import Scratch
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
@@ -30,28 +29,27 @@ def serve(channel: Channel, scratch: Scratch) -> Birth:
         birth = _Server(channel, scratch).run()
         if birth is not None:
             return birth
-    except BaseException:
+    except BaseException as error:
         if os.getpid() != zygote:
             raise
-        channel.send(events.Refused(f"the zygote failed:\n{traceback.format_exc()}"))
+        reason = f"the zygote failed:\n{traceback.format_exc()}"
+        if isinstance(error, OSError):
+            reason = str(infrastructure.InfrastructureFailure.of(error, "fork a rank"))
+        channel.send(events.Refused(reason))
     processes.end_descendants()
     scratch.remove()
     os._exit(0)
 
 
-def allow_many_files() -> None:
-    """Each rank takes sockets in the controller, and one for each peer in each of its groups."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 16384)), hard))
-
-
 class _Server:
+    """The zygote's state: its channel, and the ranks that it has forked."""
+
     def __init__(self, channel: Channel, scratch: Scratch) -> None:
         self._channel = channel
         self._ranks: set[int] = set()
         processes.adopt_orphans()
-        allow_many_files()
+        infrastructure.allow_many_files()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
         self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
         for number in (*_OUTLIVED_SIGNALS, signal.SIGCHLD):
@@ -93,7 +91,7 @@ class _Server:
         return None
 
     def _fork(self, order: commands.Fork) -> Birth | None:
-        fds = self._channel.take_fds(2)
+        fds = self._channel.take_fds(3)
         zygote = os.getpid()
         processes.flush_output()
         pid = os.fork()
@@ -112,4 +110,4 @@ class _Server:
         for fd in (self._wake_read, self._wake_write, *self._channel.take_fds(1 << 16)):
             os.close(fd)
         self._channel.close()
-        return Birth(order, Channel(fds[0]), Channel(fds[1]))
+        return Birth(order, Channel(fds[0]), Channel(fds[1]), fds[2])

@@ -37,6 +37,8 @@ def _barrier_waits(case: ConformanceCase, group: Group) -> None:
 
 
 class TestBarrier(ConformanceCase):
+    """The cases for barriers and their timeouts."""
+
     def _require_gloo(self) -> None:
         if dist.get_backend() != "gloo":
             self.skipTest(f"only gloo is known to raise at a timeout, not {self.world.backend}")

@@ -8,6 +8,8 @@ from disttest.conformance._procedures import MAX, MIN, PRODUCT, SUM
 
 
 class TestCollectives(ConformanceCase):
+    """The cases for broadcasts, reductions, scatters and gathers."""
+
     def test_broadcast(self) -> None:
         self.check(Scope.WORLD, procedures.broadcast)
 

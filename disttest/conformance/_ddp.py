@@ -95,6 +95,8 @@ def _ways_to_name(device: torch.device) -> list[dict[str, Any]]:
 
 
 class TestDataParallel(ConformanceCase):
+    """The cases for DistributedDataParallel."""
+
     def test_DistributedDataParallelCPU(self) -> None:
         self.check(Scope.WORLD, _trains_like_one_process, _plain_model(), 2)
 

@@ -11,6 +11,8 @@ _NO_SUCH_GROUP = "Invalid process group specified"
 
 
 class TestGroups(ConformanceCase):
+    """The cases for ranks, backends and the life of a group."""
+
     @property
     def _backend_name(self) -> str:
         return backend_names.torch_name(self.world.backend).lower()

@@ -80,6 +80,8 @@ def _irecv(case: ConformanceCase, group: Group) -> None:
 
 
 class TestPointToPoint(ConformanceCase):
+    """The cases for sends and receives."""
+
     def _check_messages(self, procedure: Callable[[ConformanceCase, Group], None]) -> None:
         group = self.make_group(Scope.WORLD)
         if self.transport == "gloo":

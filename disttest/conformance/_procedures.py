@@ -27,6 +27,8 @@ _TENSORS_PER_RANK = 2
 
 @dataclasses.dataclass(frozen=True)
 class Reduction:
+    """A reduce op, the values that the ranks start with, and the result."""
+
     op: dist.ReduceOp.RedOpType
     root_value: int
     other_value: int

@@ -19,6 +19,7 @@ from disttest.errors._kinds import (
     SerializationError,
     TensorShapeMismatch,
 )
+from disttest.errors._warning import CollectiveWarning as CollectiveWarning
 
 __all__ = [
     "BackendError",
@@ -41,5 +42,5 @@ __all__ = [
 ]
 
 # Tracebacks and pickles then carry the public name.
-for _name in __all__:
+for _name in (*__all__, "CollectiveWarning"):
     globals()[_name].__module__ = __name__

@@ -22,6 +22,8 @@ _BYTES_PER_UNIT = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
 @dataclasses.dataclass(frozen=True)
 class _Rule:
+    """A class and a text of torch's, and the kind that they mean."""
+
     classes: tuple[str, ...]
     pattern: str
     build: _Builder

@@ -15,6 +15,8 @@ _SOURCE_LOCATION = re.compile(r"\[(enforce fail at )?[^\]\s]+\.(cc|cpp|h):\d+\] 
 
 @dataclasses.dataclass(frozen=True)
 class Evidence:
+    """The facts that an exception's kind is told from."""
+
     class_names: frozenset[str]
     """Those of the exception's class and its bases that Python or torch defines."""
     text: str

@@ -122,7 +122,7 @@ class RankOutOfBounds(DistributedError):
 
 @dataclass(eq=False)
 class FeatureNotAvailable(DistributedError):
-    """This build of torch, or this device, lacks something."""
+    """A feature that this build of torch, or this device, lacks."""
 
     feature: str | None
     required_features: str | None
@@ -164,7 +164,7 @@ class ProcessGroupNotFound(DistributedError):
 
 @dataclass(eq=False)
 class TensorShapeMismatch(DistributedError):
-    """Tensors that must have one shape do not."""
+    """A difference between tensors that must have one shape."""
 
     expected: list[int] | None
     actual: list[int] | None
@@ -230,7 +230,7 @@ class ProcessFailure(DistributedError):
 
 @dataclass(eq=False)
 class MemoryAllocationFailed(DistributedError):
-    """Host or device memory ran out."""
+    """A lack of host or device memory."""
 
     requested_bytes: int | None
     context: str | None
@@ -251,6 +251,8 @@ class MemoryAllocationFailed(DistributedError):
 
 @dataclass(eq=False)
 class _MessageOnly(DistributedError):
+    """The base of the kinds that have no field but a message."""
+
     message: str
 
     def _describe(self) -> str:
@@ -297,7 +299,7 @@ class ConfigurationError(_MessageOnly):
 
 @dataclass(eq=False)
 class CheckpointError(DistributedError):
-    """Saving or loading a checkpoint failed."""
+    """A failure to save or load a checkpoint."""
 
     operation: str | None
     cause: str | None

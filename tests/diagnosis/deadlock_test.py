@@ -38,6 +38,8 @@ def table(case):
         ("test_ddp_with_uneven_inputs", "rank 1", "all_reduce(SUM)"),
         ("test_functional_collective", "rank 1", "all_reduce(SUM)"),
         ("test_survivors_wait_for_a_frozen_rank", "rank 1", "barrier"),
+        ("test_waits_for_a_key", "rank 1", "store.wait('ready')"),
+        ("test_waits_for_a_key_in_its_own_store", "rank 1", "store.get('address')"),
     ],
 )
 def test_the_odd_rank_comes_first_and_the_waiting_line_is_named(run, test, guilty, operation):
@@ -57,6 +59,7 @@ def test_the_odd_rank_comes_first_and_the_waiting_line_is_named(run, test, guilt
         ("test_different_groups", "rank 0"),
         ("test_all_receive", "ranks 0-2"),
         ("test_barrier_in_finally", "rank 1"),
+        ("test_drops_a_handle", "rank 1"),
     ],
 )
 def test_the_first_line_has_the_line_of_the_guilty_rank(run, test, guilty):
@@ -75,9 +78,29 @@ def test_an_exception_stuck_behind_a_finally_block_is_shown(run):
     assert "KeyError: 'the real cause'" in run["test_barrier_in_finally"].first_line
 
 
+def test_a_dropped_handle_is_named_as_the_cause(run):
+    line = run["test_drops_a_handle"].first_line
+    assert "dropped the handle of this isend" in line
+    assert line.endswith(marked_line(DEADLOCKS, "test_drops_a_handle", "others"))
+
+
+def test_a_monitored_barrier_blames_the_rank_that_was_late(run):
+    test = "test_late_for_a_monitored_barrier"
+    assert run[test].first_line.startswith("rank 2: OperationTimeout")
+    assert marked_line(DEADLOCKS, test) in run[test].first_line
+
+
+def test_ranks_that_came_the_same_way_share_a_call_chain(run):
+    test = "test_comes_through_a_helper"
+    chain = run[test].text.partition("Call chain of ranks 0, 2:\n")[2].partition("\n\n")[0]
+    outer, inner = chain.splitlines()
+    assert outer.endswith(f"{marked_line(DEADLOCKS, test, 'others')} in {test}")
+    assert inner.endswith(" in synchronise")
+
+
 def test_no_false_alarm(run):
     names = re.findall(r"def (test_\w+)", (SCENARIOS / "slow_but_legal.py").read_text())
-    assert len(names) == 10
+    assert len(names) == 13
     assert {name: run[name].text for name in names if run[name].outcome != "passed"} == {}
 
 

@@ -23,6 +23,11 @@ def run():
         ("test_root", "InvalidArgument", "root 1 here, but 0"),
         ("test_reduce_op", "InvalidArgument", "reduce op MAX here, but SUM"),
         ("test_operation_issued_by_ddp", "InvalidArgument", "reduce op MIN here, but SUM"),
+        ("test_any_source", "InvalidArgument", "dtype int32 here, but float32"),
+        ("test_named_beside_any_source", "TensorShapeMismatch", "element count 2 here, but 8"),
+        ("test_direct_call_of_another_kind", "", "operation broadcast here, but all_reduce"),
+        ("test_new_group_with_another_list", "InvalidArgument", "[1, 2] here, but [0, 1] on"),
+        ("test_new_group_skipped_by_a_non_member", "InvalidArgument", "[0, 1, 2] here, but [0, 2]"),
         ("test_receive_size", "TensorShapeMismatch", "element count 8 here, but 4"),
     ],
 )
@@ -57,7 +62,7 @@ def test_what_torch_lets_through_fails_the_test_that_did_it(run, test, start):
 
 def test_what_is_legal_passes(run):
     legal = {name: case for name, case in run.cases.items() if name.startswith("test_legal")}
-    assert len(legal) == 12
+    assert len(legal) == 21
     assert {name: case.text for name, case in legal.items() if case.outcome != "passed"} == {}
 
 
@@ -85,6 +90,80 @@ def test_aborts(world): dist.all_reduce(torch.ones(800 if world.rank else 4))
 """
     )
     run = run_disttest(option, cwd=tmp_path)
+    notice = "checks were off in 2 of the tests: this torch does not let disttest watch any coll"
+    assert (notice in run.output) is bool(conftest)
     assert run["test_passes"].outcome == "passed"
     assert run["test_aborts"].first_line.startswith("rank 0: TensorShapeMismatch")
     assert "was sent more bytes than its tensor holds" in run["test_aborts"].first_line
+
+
+def test_wrong_splits_name_the_pair_and_both_lists(run):
+    case = run["test_splits"]
+    assert case.first_line.startswith("rank 1: TensorShapeMismatch")
+    assert "rank 2 sends 2 x 4 = 8 elements to rank 1, which expects 3 x 4 = 12" in case.first_line
+    assert "of rank 2 are [2, 2, 2], and the output splits of rank 1 [2, 2, 3]" in case.first_line
+    assert "in splits [2, 2, 2], out [2, 2, 3]" in case.text
+    assert "sends 1 elements to rank 1, which expects 2" in run["test_lists_of_sizes"].first_line
+
+
+def test_ranks_in_different_calls_are_not_told_to_pad(run):
+    apart, together = run["test_count_that_aborts"], run["test_count_on_one_line"]
+    assert "the ranks took different paths" in apart.first_line
+    assert "pad" not in apart.text.partition("What to try:")[2]
+    assert "different paths" not in together.text
+    assert "pad" in together.text.partition("What to try:")[2]
+
+
+def test_an_operator_that_is_not_known_is_named(tmp_path):
+    (tmp_path / "conftest.py").write_text(
+        'import torch\nLIBRARY = torch.library.Library("c10d", "FRAGMENT")\n'
+        'LIBRARY.define("all_shuffle_(Tensor tensor) -> ()")\n'
+    )
+    (tmp_path / "new_test.py").write_text("def test_passes(): pass")
+    run = run_disttest(cwd=tmp_path, env={"TEST_WARNINGS_OUTPUT_FILE": tmp_path / "warnings"})
+    assert run.code == 0
+    assert run.output.count("disttest does not know c10d's all_shuffle_") == 1
+    assert "all_shuffle_" in (tmp_path / "warnings").read_text()
+
+
+def test_every_check_is_on_with_this_torch(run):
+    assert "checks were off" not in run.output
+
+
+DOUBTFUL = """
+import pytest, torch, torch.distributed as dist
+
+def forget():
+    dist.all_reduce(torch.ones(1), async_op=True)
+    dist.barrier()
+
+def test_plain(): forget()
+
+@pytest.mark.filterwarnings("ignore::disttest.CollectiveWarning")
+def test_ignored(): forget()
+
+@pytest.mark.filterwarnings("error:the test never waited")
+def test_promoted(): forget()
+
+@pytest.mark.xfail(strict=True)
+@pytest.mark.filterwarnings("error::disttest.errors.CollectiveWarning")
+def test_expected(): forget()
+
+def test_polled():
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    while not work.is_completed():
+        pass
+"""
+
+
+@pytest.mark.parametrize(("options", "plain"), [([], "passed"), (["-W", "error"], "failed")])
+def test_warning_filters_govern_doubts(tmp_path, options, plain):
+    (tmp_path / "doubt_test.py").write_text(DOUBTFUL)
+    run = run_disttest(*options, cwd=tmp_path)
+    assert list(run.outcomes.values()) == [plain, "passed", "failed", "xfailed", "passed"], (
+        run.output
+    )
+    assert run["test_promoted"].first_line.startswith(
+        "ranks 0-1: CollectiveWarning at doubt_test.py:5"
+    )
+    assert run.output.count("py:5: CollectiveWarning: ") == (plain == "passed")

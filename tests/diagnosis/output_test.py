@@ -59,7 +59,21 @@ def test_huge_output_is_shortened_but_kept_whole_in_the_logs(run, report):
     assert "bytes left out]" in run.output
     assert len(run["test_huge_and_not_utf8"].first_line) < 1000
     (log,) = report.parent.glob("*huge*/rank-1.log")
-    assert log.read_bytes() == b"start \xff\xfe\n" + b"x" * 5_000_000 + b"\nend\n"
+    output = b"start \xff\xfe\n" + b"x" * 5_000_000 + b"\nend\n"
+    assert log.read_bytes() == output + b"\nValueError: \\udcff" + b"y" * 1_000_000 + b"\n"
+
+
+def test_a_huge_message_is_cut_on_the_terminal_and_kept_in_the_log(tmp_path):
+    (tmp_path / "big_test.py").write_text(
+        "def test_long(): assert False, 'x' * 10**6\n"
+        "def test_tall(): assert False, '\\n'.join(map(str, range(10**5)))\n"
+    )
+    run = run_disttest("-vv", cwd=tmp_path)
+    assert len(run.output) < 50_000
+    assert "characters left out; the log has them" in run["test_long"].text
+    assert "lines left out; the log has them" in run["test_tall"].text
+    (log,) = tmp_path.glob("disttest-report/*/*tall*/rank-0.log")
+    assert log.read_text().split()[1:-2] == list(map(str, range(10**5)))
 
 
 class Page(html.parser.HTMLParser):

@@ -100,6 +100,15 @@ def test_missing_gpus_are_an_infrastructure_failure(tmp_path, variables, argumen
     assert says in description
 
 
+def test_a_later_phase_that_needs_more_gpus_than_there_are_is_refused(tmp_path, variables):
+    (tmp_path / "gpu_test.py").write_text(
+        "import pytest\n@pytest.mark.distributed(phases=[2, 3])\ndef test_grows(): pass\n"
+    )
+    run = run_disttest("--backend=gloo_cuda", "--no-share-gpu", cwd=tmp_path, env=variables)
+    assert (run.code, run.outcomes) == (4, {"gpu": "error"})
+    assert run.output.count("needs 3 GPUs, one for each rank, but only 2") == 1
+
+
 def test_small_shared_memory_is_named_with_its_remedy(monkeypatch):
     failure = "NCCL error in: NCCLUtils.cpp:94, unhandled system error"
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=64 * 2**20))

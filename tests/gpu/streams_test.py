@@ -4,11 +4,12 @@ import pytest
 
 from disttest._diagnosis import deadlock
 from disttest._diagnosis.history import CallHistory
+from disttest._diagnosis.judge import judge
 from disttest._diagnosis.records import Deadlocked, RankRecord, Rules
-from disttest._diagnosis.verdict import judge
 from disttest._protocol import events
-from disttest._protocol.calls import Call, Group, Site
-from disttest._protocol.journal import Entry, Journal
+from disttest._protocol.calls import Call, Family, Group, Site
+from disttest._protocol.journal import Entry, Journal, create_memory
+from disttest._report.descriptions import headline
 
 WORLD = Group("0", (0, 1), "nccl", is_default=True)
 OTHER = Group("1", (0, 1), "nccl")
@@ -17,19 +18,21 @@ RULES = Rules(timeout=300)
 
 def reduce(group=WORLD, count=4, **more):
     site = Site("train.py", 7)
-    return Call("all_reduce", "all_reduce", group, site, ((count,),), (count,), "float32", **more)
+    return Call(
+        "all_reduce", Family.ALL_REDUCE, group, site, ((count,),), (count,), "float32", **more
+    )
 
 
 def transfer(operation, peer):
-    return Call(operation, operation, WORLD, peer=peer, blocking=False)
+    return Call(operation, Family(operation), WORLD, peer=peer, blocking=False)
 
 
-def first_line(tmp_path, *programs, draining=(), finished=()):
+def first_line(*programs, draining=(), finished=()):
     """Each program lists calls, and numbers for waits on earlier entries. None if no deadlock."""
     history = CallHistory(len(programs))
-    records, earlier = [], []
+    records = []
     for rank, program in enumerate(programs):
-        journal = Journal(tmp_path / f"journal-{rank}")
+        journal = Journal(create_memory())
         for number, step in enumerate(program):
             if isinstance(step, Call):
                 history.describe(rank, number, step)
@@ -38,41 +41,44 @@ def first_line(tmp_path, *programs, draining=(), finished=()):
                 journal.append(Entry.WAITED, step)
         history.read(rank, journal)
         on_host = [at for at, step in enumerate(program) if getattr(step, "on_stream", 1) is False]
-        state = {"drains_gpu": rank in draining, "waits_for": next(iter(on_host), None)}
+        main = events.ThreadView(events.Activity.DRAINS_GPU) if rank in draining else None
+        for at in on_host[:1]:
+            main = events.ThreadView(events.Activity.WAITS_FOR_CALL, call=program[at], position=at)
         # A host that waits for its GPU spins.
         before, now = (
-            events.ProbeReply(journal.length, time=at, cpu_seconds=at, **state) for at in (1.0, 2.0)
+            events.ProbeReply(journal.length, main or events.ThreadView(), time=at, cpu_seconds=at)
+            for at in (1.0, 2.0)
         )
-        earlier.append(before)
         result = events.Finished() if rank in finished else None
-        records.append(RankRecord(rank, finished=result, sight=now))
-    if not deadlock.is_deadlock(records, earlier, history.matching(), RULES):
+        records.append(RankRecord(rank, finished=result, reply=now, earlier_reply=before))
+    if not deadlock.is_deadlock(records, history.matching(), RULES):
         return None
-    return judge(records, history.matching(), RULES, Deadlocked()).causes[0].headline()
+    verdict = judge(records, history.matching(), RULES, Deadlocked())
+    return headline(verdict.causes[0], verdict)
 
 
-def test_a_rank_finishes_while_the_stream_of_another_waits(tmp_path):
-    line = first_line(tmp_path, [reduce(), reduce()], [reduce()], finished=[1])
+def test_a_rank_finishes_while_the_stream_of_another_waits():
+    line = first_line([reduce(), reduce()], [reduce()], finished=[1])
     assert line == "rank 1: Deadlock: finished, with rank 0 waiting in all_reduce at train.py:7"
 
 
-def test_groups_in_crossed_order_stick_although_every_call_has_its_match(tmp_path):
-    line = first_line(tmp_path, [reduce(), reduce(OTHER)], [reduce(OTHER), reduce()])
+def test_groups_in_crossed_order_stick_although_every_call_has_its_match():
+    line = first_line([reduce(), reduce(OTHER)], [reduce(OTHER), reduce()])
     assert line.startswith("rank 1: Deadlock at train.py:7")
 
 
-def test_a_mismatch_that_hangs(tmp_path):
-    line = first_line(tmp_path, [reduce()], [reduce(count=8)])
+def test_a_mismatch_that_hangs():
+    line = first_line([reduce()], [reduce(count=8)])
     assert line.startswith("rank 1: TensorShapeMismatch")
 
 
-def test_all_receive_first(tmp_path):
+def test_all_receive_first():
     programs = [[transfer("recv", peer), 0, transfer("send", peer), 2] for peer in (1, 0)]
-    assert first_line(tmp_path, *programs).startswith("ranks 0-1: Deadlock")
+    assert first_line(*programs).startswith("ranks 0-1: Deadlock")
 
 
-def test_an_unmatched_send_holds_up_the_end_of_the_test(tmp_path):
-    line = first_line(tmp_path, [transfer("send", 1)], [], draining=[0], finished=[1])
+def test_an_unmatched_send_holds_up_the_end_of_the_test():
+    line = first_line([transfer("send", 1)], [], draining=[0], finished=[1])
     assert "rank 0 waiting in send(to 1)" in line
 
 
@@ -103,5 +109,5 @@ def test_an_unmatched_send_holds_up_the_end_of_the_test(tmp_path):
         "gloo waits for a free host",
     ],
 )
-def test_no_false_alarm(tmp_path, programs):
-    assert first_line(tmp_path, *programs) is None
+def test_no_false_alarm(programs):
+    assert first_line(*programs) is None

@@ -23,6 +23,8 @@ PASSING = "def test_one(): pass\ndef test_two(): pass\n"
         (["--backend=mpi"], "backend mpi is not built into torch"),
         (["missing_test.py"], "file or directory not found: missing_test.py"),
         (["--wrold-size=2"], "unknown option --wrold-size=2"),
+        (["--world_size", "3"], "Did you mean --world-size?"),
+        (["--case_timeout=3"], "Did you mean --case-timeout?"),
         (["--preload=absent"], "cannot preload absent: ModuleNotFoundError"),
         (["--preload=starts_cuda"], "cannot preload starts_cuda: it starts CUDA"),
     ],

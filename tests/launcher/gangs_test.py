@@ -145,3 +145,35 @@ def test_a_world_size_that_no_target_has_is_an_error(tmp_path):
     run = run_disttest("--world-size=2", "--target-world-sizes=2,4", "-k", "sizes", cwd=tmp_path)
     assert run["test_sizes"].outcome == "error"
     assert "Add 1 to `world_sizes`" in run["test_sizes"].text
+
+
+@pytest.mark.parametrize(("option", "marker"), [("GLOO", "gloo"), ("gloo", "Gloo")])
+def test_a_backends_name_means_the_same_in_any_letter_case(tmp_path, option, marker):
+    (tmp_path / "named_test.py").write_text(
+        f"import pytest\n@pytest.mark.distributed(backend=[{marker!r}, 'GLOO'])\n"
+        "def test_runs(world): assert world.backend != 'gloo'\n"
+    )
+    run = run_disttest(f"--backend={option},gloO", cwd=tmp_path)
+    assert run.outcomes == {"test_runs[gloo-w2]": "failed"}
+
+
+def test_after_a_failure_in_a_large_file_ranks_collect_little_and_miss_nothing(tmp_path):
+    (tmp_path / "large_test.py").write_text(
+        """
+import pytest
+
+@pytest.mark.parametrize("n", range(400))
+def test_many(n, request, record_property):
+    record_property("collected", len(request.session.items))
+    assert n not in (3, 5)
+
+class TestLast:
+    @pytest.mark.parametrize("text", ["a::b[c]"])
+    def test_last(self, text): assert False
+    def test_after_it(self): pass
+"""
+    )
+    run = run_disttest(cwd=tmp_path)
+    assert "3 failed, 399 passed" in run.output
+    collected = [run[f"test_many[{n}-gloo-w2]"].properties["collected"] for n in (0, 4, 6, 399)]
+    assert collected == ["402", "64", "64", "402"]

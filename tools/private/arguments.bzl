@@ -77,7 +77,7 @@ def _world_sizes(sizes):
 def _shard_count(shard_count, backends):
     by_backend = shard_count if type(shard_count) == "dict" else {}
     for name in by_backend:
-        if name not in backends:
+        if type(name) != "string" or name.lower() not in [each.lower() for each in backends]:
             return "shard_count names the backend {}. Use the names in backends: {}.".format(
                 repr(name),
                 ", ".join(list(backends)),

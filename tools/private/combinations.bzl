@@ -9,6 +9,8 @@ def _uses_gpu(backend):
     return backend in ("gloo_cuda", "nccl") or "cuda:" in backend
 
 def _combination(name, backend, world_size, shares_gpu):
+    # torch reads a backend in any letter case. Only the targets' names keep what was written.
+    backend = backend.lower()
     return struct(
         suffix = "{}_w{}{}".format(name, world_size, "_1gpu" if shares_gpu else ""),
         backend_name = name,
@@ -34,9 +36,14 @@ def all_combinations(backends, world_sizes, share_gpu):
     for name, backend in by_name.items():
         for world_size in world_sizes:
             combinations.append(_combination(name, backend, world_size, shares_gpu = False))
-            if share_gpu and _uses_gpu(backend):
+            if share_gpu and _uses_gpu(backend.lower()):
                 combinations.append(_combination(name, backend, world_size, shares_gpu = True))
     return combinations
+
+def without(exclude, combinations):
+    """Gives the combinations whose suffixes, in any letter case, are not in exclude."""
+    excluded = [suffix.lower() for suffix in exclude]
+    return [each for each in combinations if each.suffix.lower() not in excluded]
 
 def exclusion_problem(exclude, combinations):
     """Gives what is wrong with leaving those suffixes out, or None.
@@ -50,11 +57,11 @@ def exclusion_problem(exclude, combinations):
     """
     suffixes = [combination.suffix for combination in combinations]
     for suffix in exclude:
-        if suffix not in suffixes:
+        if suffix.lower() not in [each.lower() for each in suffixes]:
             return "exclude has {}, which is no target's suffix. Choose from: {}.".format(
                 repr(suffix),
                 ", ".join(suffixes),
             )
-    if all([suffix in exclude for suffix in suffixes]):
+    if not without(exclude, combinations):
         return "exclude leaves no target. Keep one, or remove the rule."
     return None

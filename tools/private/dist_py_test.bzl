@@ -2,7 +2,7 @@
 
 load("@rules_python//python:defs.bzl", "py_test")
 load(":arguments.bzl", "argument_problem", "is_conftest")
-load(":combinations.bzl", "all_combinations", "exclusion_problem")
+load(":combinations.bzl", "all_combinations", "exclusion_problem", "without")
 load(":workers.bzl", "test_properties")
 
 visibility("//tools/...")
@@ -36,12 +36,19 @@ def _combination_args(combination):
     return args
 
 def _combination_tags(combination):
-    tags = [combination.backend_name, "world_size_{}".format(combination.world_size)]
+    name = combination.backend_name
+    tags = [name, name.lower(), "world_size_{}".format(combination.world_size)]
     if combination.gpus:
         tags += ["gpu", "requires-gpu-nvidia"]
     if combination.gpus > 1:
         tags.append("multi_gpu")
     return tags
+
+def _shards(shard_count, combination):
+    if type(shard_count) != "dict":
+        return shard_count
+    by_name = {name.lower(): count for name, count in shard_count.items()}
+    return by_name.get(combination.backend_name.lower())
 
 def _constraints(combination):
     if not combination.gpus:
@@ -120,7 +127,7 @@ def dist_py_test(
     problem = problem or exclusion_problem(exclude, combinations)
     if problem:
         fail("dist_py_test({}): {}".format(repr(name), problem))
-    combinations = [each for each in combinations if each.suffix not in exclude]
+    combinations = without(exclude, combinations)
 
     sizes = sorted(_unique([each.world_size for each in combinations]))
     common_args = ["--target-world-sizes=" + ",".join([str(size) for size in sizes])]
@@ -145,9 +152,7 @@ def dist_py_test(
             main = _MAIN,
             deps = deps + [Label(":launcher_deps")],
             args = _combination_args(combination) + common_args + args,
-            shard_count = (
-                shard_count.get(combination.backend_name) if type(shard_count) == "dict" else shard_count
-            ),
+            shard_count = _shards(shard_count, combination),
             tags = _unique(list(tags) + _combination_tags(combination)),
             exec_properties = _merged(
                 test_properties(name, worker_properties, combination),

@@ -14,15 +14,19 @@ import urllib.parse
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from disttest._platform.infrastructure import InfrastructureFailure
+
 FOLDER_VARIABLE = "DISTTEST_LEASE_DIR"
 _RETRY_INTERVAL = 0.1
 
 
-class LeaseError(Exception):
-    pass
+class LeaseError(InfrastructureFailure):
+    """The reason why devices cannot be leased."""
 
 
 class _Lock:
+    """A file that one process at a time can hold."""
+
     def __init__(self, device: str, purpose: str) -> None:
         folder = Path(os.environ.get(FOLDER_VARIABLE) or "/dev/shm")
         self._path = folder / f"disttest-{urllib.parse.quote(device, safe='')}.{purpose}"
@@ -67,12 +71,16 @@ class _Lock:
 
 
 class Lease:
+    """The sole use of some devices, until it is released."""
+
     def __init__(self, candidates: Sequence[str], count: int, waiting: Callable[[], None]) -> None:
         """Waits for `count` devices, calling `waiting` meanwhile, which may raise to give up.
 
         Only the holder of a device's turn may take the device, and turns are taken in one order.
         So two runs never each hold a part of what both need, and small runs cannot starve a large.
         """
+        if count > len(candidates):
+            raise LeaseError(f"cannot lease {count} GPUs out of {len(candidates)}", "gpu")
         turns = [_Lock(device, "turn") for device in sorted(candidates)]
         self._locks = {device: _Lock(device, "lease") for device in candidates}
         self.devices: list[str] = []

@@ -12,6 +12,8 @@ _SMALL_SHARED_MEMORY = 256 * 2**20
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
+    """The device of each rank."""
+
     devices: Sequence[str]
     size: int
 

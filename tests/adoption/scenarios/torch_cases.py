@@ -1,15 +1,18 @@
 """Written for torch's own harness, and unaware of disttest."""
 
+import atexit
 import ctypes
 import os
 import signal
 import sys
 import unittest
+import warnings
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.testing._internal import common_distributed as harness
+from torch.testing._internal.common_utils import TestCase
 from torch.testing._internal.distributed._tensor.common_dtensor import DTensorTestBase, with_comms
 
 
@@ -40,8 +43,8 @@ class PerTest(harness.MultiProcessTestCase):
         dist.all_reduce(total)
         self.assertEqual(total.item(), 3)
         self.assertEqual(os.environ["SET_BY_THE_SUPERVISOR"], self.id())
-        # A spawned process would have a fresh interpreter's command line.
-        self.assertIn("disttest", sys.orig_argv)
+        # A process that torch had spawned would have a fresh interpreter's command line.
+        self.assertIn("disttest._zygote", " ".join(sys.orig_argv))
 
     def test_raises(self):
         self.join_group()
@@ -62,6 +65,25 @@ class PerTest(harness.MultiProcessTestCase):
     def test_exits_silently(self):
         if self.rank == 1:
             os._exit(0)  # here
+
+    def test_crashes_at_exit(self):
+        if self.rank == 1:
+            atexit.register(lambda: os.abort())  # here
+
+    def test_warns(self):
+        self.join_group()
+        warnings.warn("from a rank", UserWarning, stacklevel=1)
+        dist.all_reduce(torch.ones(1), async_op=True)
+        dist.barrier()
+
+    def test_orders_by_a_set(self):
+        self.join_group()
+        for name in {f"metric {number}" for number in range(20)}:
+            dist.all_reduce(torch.ones(int(name.split()[1]) + 1))
+
+    def test_shows_its_hash(self):
+        with open(f"hash-{self.rank}", "w") as file:
+            print(hash("text"), file=file)
 
     @harness.skip_if_lt_x_gpu(8)
     def test_skip_code(self):
@@ -141,3 +163,35 @@ class Threads(harness.MultiThreadedTestCase):
         total = torch.ones(1)
         dist.all_reduce(total)
         self.assertEqual(total.item(), 2)
+
+
+def make_own_group():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+
+class Plain(TestCase):
+    def test_makes_its_own_group(self):
+        make_own_group()
+        self.addCleanup(dist.destroy_process_group)
+        self.assertEqual(dist.get_world_size(), 1)
+
+    def test_makes_it_unseen(self):
+        globals()["make_own" + "_group"]()
+        self.addCleanup(dist.destroy_process_group)
+
+    def test_expects_no_group(self):
+        self.assertFalse(dist.is_initialized())
+
+    def test_uses_our_group(self):
+        total = torch.ones(1)
+        dist.all_reduce(total)
+        self.assertEqual(total.item(), 2)
+
+    def test_replaces_our_group(self):
+        dist.barrier()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo")
+        dist.barrier()
+
+    def test_fails_on_one_of_our_ranks(self):
+        self.assertEqual(os.environ.get("RANK", "0"), "0")

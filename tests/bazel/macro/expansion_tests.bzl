@@ -50,6 +50,22 @@ def _matrix():
         (attribute("matrix_nccl_w2", "shard_count"), -1),
     ])
 
+def _letter_case():
+    _subject(
+        "capitals",
+        backends = ["NCCL"],
+        world_sizes = [2, 3],
+        exclude = ["nccl_w3"],
+        shard_count = {"nccl": 2},
+    )
+    gpu_tags = ["NCCL", "gpu", "multi_gpu", "nccl", "requires-gpu-nvidia", "world_size_2"]
+    expect("letter_case_test", [
+        (targets("capitals", "py_test"), ["capitals_NCCL_w2"]),
+        (_tags("capitals_NCCL_w2"), gpu_tags),
+        (attribute("capitals_NCCL_w2", "args")[0], "--backend='nccl'"),
+        (attribute("capitals_NCCL_w2", "shard_count"), 2),
+    ])
+
 def _defaults():
     _subject("defaults")
     expect("defaults_test", [
@@ -146,6 +162,7 @@ def expansion_tests():
     """Declares the tests, and the manual targets that they look at."""
     _matrix()
     _defaults()
+    _letter_case()
     _named_backends()
     _options()
     _conftests()

@@ -1,5 +1,8 @@
 """Each test hangs for good at world size 3. The per-test timeout would never come."""
 
+import datetime
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,8 +10,9 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed import all_reduce
 from torch.nn.parallel import DistributedDataParallel
 
-from disttest import faults
+from disttest import faults, free_port
 
+KEPT = []
 pytestmark = pytest.mark.distributed(timeout=200)
 
 
@@ -103,3 +107,41 @@ def test_functional_collective(world):
 def test_survivors_wait_for_a_frozen_rank():
     faults.freeze(1)  # here
     dist.barrier()  # others
+
+
+def test_waits_for_a_key(world):
+    if world.rank != 1:
+        dist.distributed_c10d._get_default_store().wait(["ready"])  # others
+
+
+def test_waits_for_a_key_in_its_own_store(world):
+    ports = [free_port()]
+    dist.broadcast_object_list(ports)
+    KEPT.append(dist.TCPStore("127.0.0.1", ports[0], world.size, is_master=world.rank == 0))
+    if world.rank != 1:
+        KEPT[-1].get("address")  # others
+
+
+def test_drops_a_handle(world):
+    if world.rank == 1:
+        for tag in range(2):
+            dist.isend(torch.ones(1), 0, tag=tag)  # here
+    dist.barrier()
+    if world.rank == 0:
+        dist.recv(torch.ones(1), 1)  # others
+
+
+def test_late_for_a_monitored_barrier(world):
+    dist.barrier()
+    if world.rank == 2:
+        time.sleep(3600)  # here
+    dist.monitored_barrier(timeout=datetime.timedelta(seconds=1))  # others
+
+
+def synchronise():
+    dist.barrier()
+
+
+def test_comes_through_a_helper(world):
+    if world.rank != 1:
+        synchronise()  # others

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -60,6 +61,60 @@ def test_receive_size(world):
         dist.recv(torch.ones(8), src=0)  # here
     if world.rank == 0:
         dist.send(torch.ones(4), dst=1)  # others
+
+
+def test_count_on_one_line(world):
+    dist.broadcast(torch.ones(8 if world.rank == 1 else 4), src=0)
+
+
+def test_any_source(world):
+    if world.rank == 1:
+        dist.send(torch.ones(2, dtype=torch.int32), 0)  # here
+    if world.rank == 0:
+        dist.recv(torch.ones(2))  # others
+
+
+def test_named_beside_any_source(world):
+    if world.rank == 1:
+        dist.send(torch.ones(2), 0)  # here
+        dist.send(torch.ones(1), 0)
+    if world.rank == 0:
+        dist.recv(torch.ones(8), src=1)  # others
+        dist.recv(torch.ones(1))
+
+
+def backend():
+    return dist.group.WORLD._get_backend(torch.device("cpu"))
+
+
+def test_direct_call_of_another_kind(world):
+    if world.rank == 1:
+        backend().broadcast([torch.ones(1)]).wait()  # here
+    else:
+        dist.all_reduce(torch.ones(1))  # others
+
+
+def test_new_group_with_another_list(world):
+    if world.rank == 1:
+        dist.new_group([1, 2])  # here
+    else:
+        dist.new_group([0, 1])  # others
+
+
+def test_new_group_skipped_by_a_non_member(world):
+    if world.rank != 1:
+        dist.new_group([0, 2])  # others
+    dist.barrier(dist.new_group([0, 1, 2]))  # here
+
+
+def test_splits(world):
+    expected = [2, 2, 3 if world.rank == 1 else 2]
+    dist.all_to_all_single(torch.ones(sum(expected), 4), torch.ones(6, 4), expected, [2, 2, 2])
+
+
+def test_lists_of_sizes(world):
+    size = 2 if world.rank == 1 else 1
+    dist.all_to_all([torch.ones(size) for _ in range(3)], [torch.ones(size) for _ in range(3)])
 
 
 def test_leaves_a_send(world):
@@ -121,6 +176,64 @@ def test_legal_uneven(world):
     dist.all_gather_object([None] * world.size, "x" * world.rank)
     indices = [list(range(world.rank + 1))]
     dist.all_reduce(torch.sparse_coo_tensor(indices, indices[0], (4,), check_invariants=True))
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_legal_any_source_among_sizes(world, overlaps):
+    if world.rank:
+        dist.send(torch.ones(1), 0)
+        dist.send(torch.ones(world.rank + 1), 0, tag=overlaps)
+    elif overlaps:
+        for work in [dist.irecv(torch.ones(1)) for _ in range(2)]:
+            work.wait()
+        dist.recv(torch.ones(3), 2, tag=1)
+        dist.recv(torch.ones(2), tag=1)
+    else:
+        dist.recv(torch.ones(1), 2)
+        dist.recv(torch.ones(3), 2)
+        dist.recv(torch.ones(1))
+        dist.recv(torch.ones(2), 1)
+
+
+def test_legal_direct_calls_on_one_rank(world):
+    total = torch.ones(1)
+    if world.rank == 1:
+        backend().allreduce([total]).wait()
+        backend().send([total], 0, 3).wait()
+    else:
+        dist.all_reduce(total)
+    if world.rank == 0:
+        dist.recv(total, 1, tag=3)
+    dist.barrier()
+    assert total.item() == 3
+
+
+def test_legal_groups_of_one(world):
+    dist.barrier(dist.new_group([world.rank]))
+
+
+def test_legal_lists_in_another_order(world):
+    dist.new_group([0, 2] if world.rank else (2, 0))
+
+
+def test_legal_subgroups():
+    dist.barrier(dist.new_subgroups_by_enumeration([[0, 2], [1]])[0])
+
+
+def test_legal_mesh(world):
+    mesh = init_device_mesh("cpu", (3, 1), mesh_dim_names=("data", "model"))
+    dist.barrier(mesh["model"].get_group())
+
+
+def test_legal_even_beside_explicit_splits(world):
+    splits = [2, 2, 2] if world.rank == 1 else None
+    dist.all_to_all_single(torch.ones(6), torch.ones(6), splits, splits)
+
+
+def test_legal_more_distinct_calls_than_are_remembered(world):
+    alone = dist.new_group([world.rank])
+    for size in range(1, 9000):
+        dist.all_reduce(torch.empty(size, dtype=torch.int8), group=alone)
 
 
 def test_legal_kindred_operations(world):

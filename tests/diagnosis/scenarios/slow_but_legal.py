@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import datetime
+import multiprocessing
 import threading
 import time
 from unittest import mock
@@ -108,3 +109,36 @@ def test_bounded_by_a_monitored_barrier(world):
         with pytest.raises(RuntimeError, match="failed to pass"):
             dist.monitored_barrier(group, datetime.timedelta(seconds=PAUSE))
     dist.barrier()
+
+
+def test_a_peer_sets_the_key_late(world):
+    store = dist.FileStore(str(world.tmp_path / "store"))
+    if world.rank == 1:
+        time.sleep(PAUSE)
+        store.set("ready", "yes")
+    store.wait(["ready"])
+    dist.barrier()
+
+
+def test_a_child_process_sets_the_key(world):
+    def set_late():
+        time.sleep(PAUSE)
+        dist.FileStore(path).set("ready", "yes")
+
+    path = str(world.tmp_path / "store")
+    store, child = (
+        dist.FileStore(path),
+        multiprocessing.get_context("fork").Process(target=set_late),
+    )
+    if world.rank == 1:
+        child.start()
+    store.wait(["ready"])
+    dist.barrier()
+    if world.rank == 1:
+        child.join()
+
+
+def test_bounded_by_the_store(world):
+    store = dist.FileStore(str(world.tmp_path / "store"))
+    with pytest.raises(RuntimeError, match="timeout"):
+        store.wait(["never"], datetime.timedelta(seconds=PAUSE))

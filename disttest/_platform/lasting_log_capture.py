@@ -1,18 +1,15 @@
-"""Spares each rank two of pytest's costs. A pytest that lacks these parts is left as it is."""
+"""A quicker way to keep pytest's log handlers attached."""
 
 from __future__ import annotations
 
 import logging
 from typing import Any
 
-import _pytest.logging
-from _pytest.fixtures import FixtureManager
-
 _attached: dict[logging.Handler, list[logging.Logger]] = {}
 
 
-class _LastingCapture:
-    """Stands in for pytest's `catching_logs`, but leaves the handler attached.
+class LastingLogCapture:
+    """A stand-in for pytest's `catching_logs` that leaves the handler attached.
 
     pytest adds and removes two handlers, in each phase of each test, on every logger that does not
     propagate. torch has dozens of those, and that took half of a small test's time.
@@ -42,17 +39,3 @@ class _LastingCapture:
     def __exit__(self, *_: object) -> None:
         if self._level is not None:
             logging.getLogger().setLevel(self._root_level)
-
-
-def install(logging_plugin: Any) -> None:
-    module: Any = _pytest.logging
-    original = module.catching_logs
-    if "attached_loggers" in getattr(original, "__slots__", ()) and logging_plugin is not None:
-        lasting = (logging_plugin.caplog_handler, logging_plugin.report_handler)
-
-        def catching_logs(handler: logging.Handler, level: int | None = None) -> object:
-            return (_LastingCapture if handler in lasting else original)(handler, level)
-
-        module.catching_logs = catching_logs
-    # This only warns, which the controller has done, and is most of a session's start-up.
-    FixtureManager._check_for_wrapped_fixture = lambda *_: None  # type: ignore[method-assign]

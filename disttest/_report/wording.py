@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 
-from disttest._protocol.calls import SEND, Call, Group
+from disttest._protocol.calls import NEW_GROUP_QUEUE, Call, Family, Group, Site
 
 _MOST_SHAPES = 3
 
@@ -27,6 +27,8 @@ def ranks(which: Iterable[int]) -> str:
 def group(which: Group | None) -> str:
     if which is None:
         return "unknown"
+    if which.name.startswith(NEW_GROUP_QUEUE):
+        return ""
     return "default" if which.is_default else f"#{which.name[:8]} [{numbers(which.members)}]"
 
 
@@ -34,6 +36,8 @@ def tensors(call: Call) -> str:
     shapes = [str(list(shape)) for shape in call.shapes[:_MOST_SHAPES]]
     if len(call.shapes) > _MOST_SHAPES:
         shapes.append(f"and {len(call.shapes) - _MOST_SHAPES} more")
+    if call.sends and call.receives and call.counts is None:
+        shapes.append(f"in splits {list(call.sends.sizes)}, out {list(call.receives.sizes)}")
     return " ".join([call.dtype, *shapes]) if call.dtype else ""
 
 
@@ -46,14 +50,19 @@ def operation(call: Call, peer: str | None = None) -> str:
         details.append(f"root {call.root}")
     if call.point_to_point:
         peer = peer or ("any" if call.peer is None else str(call.peer))
-        details.append(f"{'to' if call.family == SEND else 'from'} {peer}")
+        details.append(f"{'to' if call.family == Family.SEND else 'from'} {peer}")
+    if call.listed is not None:
+        details.append(str(list(call.listed)))
+    details.extend(map(repr, call.keys[:_MOST_SHAPES]))
     if call.tag:
         details.append(f"tag {call.tag}")
     return f"{call.operation}({', '.join(details)})" if details else call.operation
 
 
-def at(site: object) -> str:
-    return f" at {site}" if site else ""
+def at(site: Site | None) -> str:
+    if site is None:
+        return ""
+    return f" at {site}, via {site.via}" if site.via else f" at {site}"
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:

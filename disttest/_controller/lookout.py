@@ -1,0 +1,95 @@
+"""Watches a running step for a deadlock, a mismatch, or a standstill that is neither for sure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from disttest._controller.member import Member
+from disttest._controller.recording import Recording
+from disttest._diagnosis import deadlock, rows
+from disttest._diagnosis.history import CallHistory
+from disttest._diagnosis.records import RankRecord, RankState, Rules
+from disttest._diagnosis.waits import Waits
+
+# Ranks are probed this often, once none has issued anything for as long.
+PROBE_INTERVAL = 0.5
+_READ_INTERVAL = 0.2
+_NOTICE_AFTER = 5.0
+# Matching takes time in proportion to the history, and should take a small share of all time.
+_CALLS_MATCHED_A_SECOND = 20_000
+
+Notify = Callable[[Sequence[RankRecord], Sequence[rows.Row]], None]
+
+
+class Lookout:
+    """The reader of a step's journals, and the sender of its rounds of probes."""
+
+    def __init__(
+        self,
+        members: Sequence[Member],
+        history: CallHistory,
+        recording: Recording,
+        rules: Rules,
+        notify: Notify,
+    ) -> None:
+        self._members = members
+        self._history = history
+        self._recording = recording
+        self._rules = rules
+        self._notify: Notify | None = notify
+        self._last_read = self._last_call = self._last_round = 0.0
+        self._is_in_round = False
+
+    def read_journals(self, now: float) -> None:
+        news = [self._history.read(rank, each.journal) for rank, each in enumerate(self._members)]
+        self._last_read = now
+        if any(news):
+            self._last_call = now
+            self._history.forget_settled()
+
+    def finds_gang_stuck(self, now: float) -> bool:
+        """To be called a few times a second. True means that no waiting can help any more."""
+        if now - self._last_read >= _READ_INTERVAL:
+            self.read_journals(now)
+        if self._recording.unanswered:
+            return False
+        if self._is_in_round:
+            self._is_in_round = False
+            return self._weigh_replies(now)
+        if now - self._last_round >= PROBE_INTERVAL + len(self._history) / _CALLS_MATCHED_A_SECOND:
+            is_quiet = now - self._last_call >= PROBE_INTERVAL
+            if is_quiet or self._has_mismatch(now):
+                self._last_round, self._is_in_round = now, True
+                self._recording.probe(self.reachable())
+        return False
+
+    def reachable(self) -> list[RankRecord]:
+        records = self._recording.records
+        return [each for each in records if each.state not in (RankState.GONE, RankState.FROZEN)]
+
+    def _has_mismatch(self, now: float) -> bool:
+        if len(self._history) > _CALLS_MATCHED_A_SECOND * _READ_INTERVAL:
+            self._last_round = now
+        return self._rules.check_collectives and self._history.matching().mismatch is not None
+
+    def _weigh_replies(self, now: float) -> bool:
+        self.read_journals(now)
+        history, records, rules = self._history, self._recording.records, self._rules
+        if history.has_gaps:
+            return False
+        matching = history.matching()
+        if deadlock.is_certain_mismatch(records, matching, rules):
+            return True
+        replies = ((each.reply, history.lengths[each.rank]) for each in self.reachable())
+        if not all(reply and reply.journal_length == length for reply, length in replies):
+            return False
+        if deadlock.is_deadlock(records, matching, rules):
+            return True
+        if self._notify is not None and now - self._last_call >= _NOTICE_AFTER:
+            waiting = Waits(records, matching, rules.check_collectives).by_rank()
+            table = rows.of_ranks(records, waiting)
+            is_up_to_main_thread = any(row.is_busy for row in table)
+            if waiting and (not is_up_to_main_thread or deadlock.is_idle(records)):
+                self._notify(records, table)
+                self._notify = None
+        return False

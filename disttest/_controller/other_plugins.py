@@ -1,0 +1,39 @@
+"""What the controller does so that other people's pytest plugins work with tests on ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import Any
+
+import pytest
+
+# pytest-randomly draws its seed in each process that is given none.
+_SHARED_OPTIONS = ("randomly_seed",)
+PLUGIN_TIMEOUT = pytest.StashKey[float]()
+
+
+def options_for_ranks(config: pytest.Config) -> dict[str, Any]:
+    return {name: value for name, value in vars(config.option).items() if name in _SHARED_OPTIONS}
+
+
+class Adapters:
+    """The plugin that tells pytest-timeout and syrupy that a test runs in other processes."""
+
+    def __init__(self, runs_elsewhere: Callable[[pytest.Item], bool]) -> None:
+        self._runs_elsewhere = runs_elsewhere
+
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+        """Its limit becomes the test's own, so that a hang is explained as at any timeout."""
+        if not self._runs_elsewhere(item):
+            return None
+        item.stash[PLUGIN_TIMEOUT] = settings.timeout
+        return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
+        """syrupy deletes the snapshots of each selected test that it has not seen use them."""
+        if (snapshots := vars(session.config).get("_syrupy")) is not None:
+            for item in filter(self._runs_elsewhere, getattr(session, "items", ())):
+                snapshots._selected_items.pop(item.nodeid, None)
+        return (yield)

@@ -1,0 +1,76 @@
+"""Finds the causes in which the ranks did not do the same, or not what the test planned."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from disttest._diagnosis import causes
+from disttest._diagnosis.records import RankRecord
+from disttest._platform import frames
+from disttest._protocol import events
+from disttest._protocol.commands import NodeKey
+
+
+def lone_skip(records: Sequence[RankRecord]) -> causes.LoneSkip | None:
+    skipped = {record.rank: record.skipped for record in records if record.skipped}
+    others = tuple(record.rank for record in records if not record.skipped)
+    if not skipped or not others:
+        return None
+    first = next(iter(skipped.values()))
+    return causes.LoneSkip(tuple(skipped), first.site, first.reason, others)
+
+
+def subtests(records: Sequence[RankRecord]) -> list[dict[int, events.SerializedReport]]:
+    """For each subtest, the reports of the ranks that ran it."""
+    rows: dict[object, dict[int, events.SerializedReport]] = collections.defaultdict(dict)
+    for record in records:
+        repeats: collections.Counter[str] = collections.Counter()
+        for report in record.result.reports if record.result else ():
+            if context := report.get(events.SUBTEST_CONTEXT):
+                repeats[str(context)] += 1
+                rows[str(context), repeats[str(context)]][record.rank] = report
+    return list(rows.values())
+
+
+def lone_subtest_skips(records: Sequence[RankRecord]) -> Iterator[causes.LoneSkip]:
+    for row in subtests(records):
+        skipped = tuple(rank for rank, report in row.items() if report["outcome"] == "skipped")
+        if 0 < len(skipped) < len(row) and "wasxfail" not in row[skipped[0]]:
+            path, line, reason = row[skipped[0]]["longrepr"]
+            others = tuple(rank for rank in row if rank not in skipped)
+            reason = reason.removeprefix("Skipped: ")
+            yield causes.LoneSkip(skipped, frames.site(path, line), reason, others, of_subtest=True)
+
+
+def misfired_faults(records: Sequence[RankRecord]) -> Iterator[causes.Cause]:
+    # Ranks may plan the same fault from different lines.
+    fired = {fault[:4] for record in records for fault in record.fired}
+    planned = {fault[:4]: fault for record in records for fault in record.planned}
+    for fault in (fault for key, fault in planned.items() if key not in fired):
+        planned_there = any(own[:4] == fault[:4] for own in records[fault.rank].planned)
+        yield causes.MissedFault((fault.rank,), fault.site, fault, planned_there)
+    if all(record.struck_on_purpose for record in records):
+        yield causes.NoSurvivor(tuple(record.rank for record in records), None)
+
+
+def collection_difference(
+    records: Sequence[RankRecord],
+    expected: Mapping[NodeKey, frozenset[str]],
+    path: Path,
+    only: frozenset[str] | None,
+) -> causes.CollectionDifference | None:
+    """A test that only some processes see would hang, or never run at all."""
+    ranks_by_difference = collections.defaultdict(list)
+    for record in records:
+        collected = record.finished.collected if record.finished else {}
+        found = {child for key in collected if key in expected for child in collected[key]}
+        listed = {child for key in collected if key in expected for child in expected[key]}
+        extra, missing = found - listed, (listed if only is None else only) - found
+        if extra or missing or not collected:
+            ranks_by_difference[tuple(sorted(extra)), tuple(sorted(missing))].append(record.rank)
+    if not ranks_by_difference:
+        return None
+    difference, ranks = min(ranks_by_difference.items(), key=lambda entry: len(entry[1]))
+    return causes.CollectionDifference(tuple(ranks), None, path, *difference)

@@ -1,0 +1,129 @@
+"""The table of where the ranks were: one row for each set of ranks that did the same."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import enum
+from collections.abc import Mapping, Sequence
+
+from disttest._diagnosis import stacks
+from disttest._diagnosis.branches import conditions_around
+from disttest._diagnosis.matching import MatchedCalls
+from disttest._diagnosis.records import RankRecord
+from disttest._diagnosis.waits import Wait
+from disttest._platform import frames
+from disttest._protocol.calls import Call, Chain, Site
+from disttest._protocol.events import Activity
+
+
+class Doing(enum.Enum):
+    """What the ranks of a row were found to do."""
+
+    WAITING = enum.auto()
+    CALLED = enum.auto()
+    NO_SUCH_CALL = enum.auto()
+    RUNNING = enum.auto()
+    HOLDING_THE_GIL = enum.auto()
+    STOPPED = enum.auto()
+    FINISHED = enum.auto()
+    BYSTANDER = enum.auto()
+    """It has finished, and no rank waits for it."""
+    SKIPPED = enum.auto()
+    FAILED = enum.auto()
+    DIED = enum.auto()
+    KILLED_BY_TEST = enum.auto()
+    FROZEN_BY_TEST = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A set of ranks that did the same thing in the same place."""
+
+    doing: Doing
+    call: Call | None = None
+    site: Site | None = None
+    chain: Chain = ()
+    ranks: tuple[int, ...] = ()
+    peers: tuple[int | None, ...] = ()
+    """For a send or a receive, the peer of each rank."""
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it is up to these ranks to go on, and not to their peers."""
+        return self.doing in (Doing.RUNNING, Doing.HOLDING_THE_GIL, Doing.STOPPED)
+
+    @property
+    def handling(self) -> str | None:
+        return self.call.handling if self.call else None
+
+
+def of_ranks(records: Sequence[RankRecord], waits: Mapping[int, Wait]) -> list[Row]:
+    awaited = {rank for wait in waits.values() for rank in wait.absent}
+    rows = {}
+    for record in filter(lambda record: record.takes_part, records):
+        wait = waits.get(record.rank)
+        row = _calling(Doing.WAITING, wait.call, record) if wait else _not_waiting(record)
+        is_bystander = row.doing is Doing.FINISHED and awaited and record.rank not in awaited
+        rows[record.rank] = Row(Doing.BYSTANDER) if is_bystander else row
+    return _fold(rows)
+
+
+def of_calls(matched: MatchedCalls, records: Sequence[RankRecord]) -> list[Row]:
+    rows = {
+        part.rank: _calling(Doing.CALLED, part.call, records[part.rank]) for part in matched.parts
+    }
+    return _fold(rows | dict.fromkeys(matched.absent, Row(Doing.NO_SUCH_CALL)))
+
+
+def _calling(doing: Doing, call: Call, record: RankRecord) -> Row:
+    main = record.reply.main if record.reply else None
+    if call.site is None and main and main.activity is Activity.WAITS_FOR_THREAD:
+        # A library's thread made the call, and the user's line is the one that waits for it.
+        site = main.site and main.site._replace(via=main.site.via or frames.via(call.chain))
+        return Row(doing, call, site, (*main.chain, *call.chain))
+    return Row(doing, call, call.site, call.chain)
+
+
+def _not_waiting(record: RankRecord) -> Row:
+    main = record.reply.main if record.reply else None
+    if record.struck_on_purpose:
+        doing = Doing.KILLED_BY_TEST if record.killed_on_purpose else Doing.FROZEN_BY_TEST
+        return Row(doing, site=record.fired[-1].site)
+    has_quit = record.death is not None and record.death.code == 0 and record.result is not None
+    if record.death and not has_quit:
+        return Row(Doing.DIED, site=stacks.site(record.stack))
+    if record.has_failed:
+        return Row(Doing.FAILED, site=record.raised[-1].site)
+    if record.skipped:
+        return Row(Doing.SKIPPED, site=record.skipped.site)
+    if record.finished or has_quit or (main and main.activity is Activity.DRAINS_GPU):
+        return Row(Doing.FINISHED)
+    site = (main.site if main else None) or stacks.site(record.stack)
+    if record.stopped_by_signal:
+        return Row(Doing.STOPPED, site=site)
+    return Row(Doing.HOLDING_THE_GIL if record.unresponsive else Doing.RUNNING, site=site)
+
+
+def _fold(rows: Mapping[int, Row]) -> list[Row]:
+    """The odd ranks out come first: the fewest, and among as few those that others wait for."""
+    alike: dict[Row, dict[int, int | None]] = collections.defaultdict(dict)
+    for rank, row in sorted(rows.items()):
+        call = row.call and dataclasses.replace(row.call, peer=None)
+        alike[dataclasses.replace(row, call=call)][rank] = row.call.peer if row.call else None
+    folded = [
+        dataclasses.replace(row, ranks=tuple(peers), peers=tuple(peers.values()))
+        for row, peers in alike.items()
+    ]
+    sizes = collections.Counter(len(row.ranks) for row in folded if row.call)
+    return sorted(
+        folded,
+        key=lambda row: (
+            row.doing is Doing.BYSTANDER,
+            not row.handling,
+            len(row.ranks),
+            bool(row.call),
+            -conditions_around(row.chain) if sizes[len(row.ranks)] > 1 else 0,
+            -row.ranks[0],
+        ),
+    )

@@ -1,0 +1,1 @@
+"""The parts of a rank that watch its calls of torch.distributed."""

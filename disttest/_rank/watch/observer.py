@@ -1,0 +1,123 @@
+"""Sends each collective through the chain of interceptors before it is issued.
+
+It sits in torch's dispatcher, below the public functions: there it also sees what C++ issues, is
+immune to `from torch.distributed import all_reduce`, and is invisible to torch.compile.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from disttest._platform import torch_private
+from disttest._protocol.journal import Journal
+from disttest._rank.watch import direct_calls, interceptors, operators
+from disttest._rank.watch.catalogue import Catalogue
+from disttest._rank.watch.group_creation import GroupCreation
+from disttest._rank.watch.interceptors import Interceptor, Invocation
+from disttest._rank.watch.recorder import Recorder
+from disttest._rank.watch.stores import Stores
+
+__tracebackhide__ = True
+
+_UNSEEN = "deadlocks and mismatches there are not detected, and no fault strikes there"
+
+
+class Observer:
+    """A rank's hooks in torch.distributed."""
+
+    def __init__(
+        self, journal: Journal, send: Callable[[object], None], rank: int, size: int, scratch: Path
+    ) -> None:
+        self._rank = rank
+        self._catalogue = Catalogue(send, rank, size)
+        self.recorder = Recorder(journal)
+        self.groups = GroupCreation(self._catalogue, journal, size)
+        self.stores = Stores(scratch)
+        self._not_installed: list[str] = []
+        self._unread: dict[str, None] = {}
+        self.use()
+
+    def use(self, *links: Interceptor) -> None:
+        """Sets the interceptors that calls pass through before they are recorded."""
+        self._issue = interceptors.chain([*links, self.recorder.intercept])
+
+    def install(self) -> None:
+        readers = operators.readers()
+        missed = [
+            name
+            for name, reader in readers.items()
+            if not (reader and torch_private.interpose(reader.operator, self._kernel(reader)))
+        ]
+        which = "any collective" if len(missed) == len(readers) else f"c10d's {', '.join(missed)}"
+        unknown = operators.unknown_operators() if self._rank == 0 else []
+        whole = {
+            f"this torch does not let disttest watch {which}: {_UNSEEN}": not missed,
+            f"disttest does not know c10d's {', '.join(unknown)}: {_UNSEEN}": not unknown,
+            _lacks("waits on handles", "deadlocks and calls that nothing waits for"): (
+                self.recorder.install()
+            ),
+            _lacks("new_group", "different lists of ranks"): (
+                self.groups.install(lambda: self.recorder.is_active)
+            ),
+            _lacks("stores", "deadlocks on their keys"): self.stores.install(),
+            _lacks("the end of a group", "calls on a destroyed one"): (
+                torch_private.wrap_method("ProcessGroup", "shutdown", self._watch_shutdown)
+            ),
+        }
+        self._not_installed = [text for text, is_whole in whole.items() if not is_whole]
+        direct_calls.install(self._catalogue, self._issue_directly)
+        os.register_at_fork(after_in_child=lambda: setattr(self.recorder, "is_active", False))
+
+    def take_checks_off(self) -> tuple[str, ...]:
+        """What could not be watched since the last call, each as a sentence."""
+        unread, self._unread = self._unread, {}
+        return (*self._not_installed, *unread)
+
+    def _kernel(self, reader: operators.Reader) -> Callable[..., Any]:
+        operator, recorder = reader.operator, self.recorder
+        recognise = self._catalogue.recognise
+
+        def work_of(result: Any) -> object:
+            return operator.unbox_work(result[-1] if type(result) is tuple else result)
+
+        def kernel(keys: Any, *args: Any) -> Any:
+            backend = functools.partial(operator.redispatch, keys & operator.keys_below)
+            known = None
+            try:
+                if recorder.is_active:
+                    group = operator.unbox_group(args[reader.group_index])
+                    known = recognise(reader, group, args, sys._getframe().f_back)
+            except Exception as error:
+                recorder.saw_error = True  # The journal has a gap now, so it must not be judged.
+                self._unread[
+                    f"a call of c10d's {operator.name} could not be read ({type(error).__name__}), "
+                    "so mismatches and unfinished work were not checked"
+                ] = None
+            if known is None:
+                return backend(*args)
+            return self._issue(Invocation(known, group, args, backend, work_of))
+
+        return kernel
+
+    def _issue_directly(self, invocation: Invocation) -> Any:
+        is_active = self.recorder.is_active
+        return self._issue(invocation) if is_active else invocation.backend(*invocation.args)
+
+    def _watch_shutdown(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def shutdown(group: dist.ProcessGroup) -> Any:
+            self._catalogue.note_destroyed(group)
+            self.recorder.let_go()
+            return original(group)
+
+        return shutdown
+
+
+def _lacks(subject: str, findings: str) -> str:
+    return f"this torch does not let disttest watch {subject}: {findings} are not detected"

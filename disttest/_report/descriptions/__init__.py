@@ -1,0 +1,7 @@
+"""The words for each kind of cause."""
+
+# Each of these registers its kinds with `describe`.
+from disttest._report.descriptions import collectives, divergence, failures, hangs  # noqa: F401
+from disttest._report.descriptions.description import describe, headline
+
+__all__ = ["describe", "headline"]

@@ -1,0 +1,89 @@
+"""The words for the rows of a verdict: a table, a phrase for each, and their call chains."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+
+from disttest._diagnosis.rows import Doing, Row
+from disttest._protocol.calls import Chain
+from disttest._report import wording
+
+_MOST_PEERS = 4
+_WORDS = {
+    Doing.WAITING: "waiting",
+    Doing.CALLED: "called",
+    Doing.NO_SUCH_CALL: "made no such call",
+    Doing.RUNNING: "running",
+    Doing.HOLDING_THE_GIL: "running, holding the GIL",
+    Doing.STOPPED: "stopped by a signal",
+    Doing.FINISHED: "finished",
+    Doing.BYSTANDER: "finished, not waited for",
+    Doing.SKIPPED: "skipped",
+    Doing.FAILED: "failed",
+    Doing.DIED: "died",
+    Doing.KILLED_BY_TEST: "killed by the test",
+    Doing.FROZEN_BY_TEST: "frozen by the test",
+}
+
+
+def phrase(row: Row, with_site: bool = True) -> str:
+    """Completes a sentence that starts with the ranks."""
+    doing = f"{_WORDS[row.doing]} in {_operation(row)}" if row.call else _WORDS[row.doing]
+    handling = f" while handling {row.handling}" if row.handling else ""
+    return f"{doing}{wording.at(row.site) if with_site else ''}{handling}"
+
+
+def render(rows: Sequence[Row]) -> list[str]:
+    cells = [
+        (
+            wording.ranks(row.ranks),
+            _WORDS[row.doing],
+            _operation(row),
+            wording.group(row.call.group) if row.call and not row.call.keys else "",
+            wording.tensors(row.call) if row.call else "",
+            str(row.site or ""),
+        )
+        for row in rows
+    ]
+    lines = wording.table([("", "state", "operation", "group", "tensors", "at"), *cells])
+    for row in rows:
+        if row.handling:
+            lines.append(f"  {wording.ranks(row.ranks)} got there while handling {row.handling}")
+    return [*lines, *_chains(rows)]
+
+
+def _chains(rows: Sequence[Row]) -> list[str]:
+    """Ranks that came the same way share one. A call straight from the test needs none."""
+    ranks_by_chain: dict[Chain, list[int]] = collections.defaultdict(list)
+    for row in rows:
+        if row.chain:
+            ranks_by_chain[row.chain].extend(row.ranks)
+    if all(len(chain) == 1 for chain in ranks_by_chain):
+        return []
+    lines = [""]
+    for chain, ranks in ranks_by_chain.items():
+        lines.append(f"Call chain of {wording.ranks(ranks)}:")
+        lines.extend(f"  {frame.site} in {frame.function}" for frame in chain)
+    return lines
+
+
+def _operation(row: Row) -> str:
+    return wording.operation(row.call, _peers(row)) if row.call else ""
+
+
+def _peers(row: Row) -> str:
+    names = ["any" if peer is None else str(peer) for peer in row.peers]
+    if len(set(names)) == 1:
+        return names[0]
+    if len(names) <= _MOST_PEERS or row.call is None or row.call.group is None:
+        return ", ".join(names)
+    size = max(row.call.group.members) + 1
+    steps = {
+        None if peer is None else (peer - rank) % size
+        for rank, peer in zip(row.ranks, row.peers, strict=True)
+    }
+    step = steps.pop()
+    if steps or step is None:
+        return "various ranks"
+    return f"rank+{step}" if step <= size // 2 else f"rank-{size - step}"
