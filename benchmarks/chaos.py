@@ -4,10 +4,12 @@ import argparse
 import contextlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from xml.etree import ElementTree
 
 import processes
@@ -41,6 +43,9 @@ def mistake(trial: Trial, case: ElementTree.Element | None) -> str | None:
     line = problems[0].get("message", "")
     if not line.startswith(f"rank {trial.rank}: "):
         return "wrong rank"
+    lacks_own_line = "chaos_suite.py:" not in line and trial.fault != "sigkill"
+    if lacks_own_line or "site-packages" in line:
+        return "wrong line"
     return None if re.match(rf"rank \d+: {KINDS_BY_FAULT[trial.fault]}\b", line) else "wrong kind"
 
 
@@ -50,14 +55,23 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=500)
     options = parser.parse_args()
     adopt_orphans()
-    with tempfile.NamedTemporaryFile() as xml:
-        command = (*DISTTEST, PROGRAMS / "chaos_suite.py", f"--junitxml={xml.name}")
+    with tempfile.NamedTemporaryFile() as xml, tempfile.TemporaryDirectory() as folder:
+        (packages := Path(folder, "site-packages")).mkdir()
+        shutil.copy(PROGRAMS / "chaos_library.py", packages / "installed_library.py")
+        command = (
+            *DISTTEST,
+            PROGRAMS / "chaos_suite.py",
+            f"--junitxml={xml.name}",
+            f"-opythonpath={packages}",
+        )
         with cores_loaded():
             variables = {"SEED": options.seed, "FAULTS": options.faults}
             seconds = processes.run(command, variables, exit_codes=(0, 1))
         found = ElementTree.parse(xml.name).iter("testcase")
         cases = {int(re.findall(r"\d+", case.get("name", ""))[0]): case for case in found}
-    counts = dict.fromkeys(("wrong verdict", "wrong rank", "wrong kind", "false alarm"), 0)
+    counts = dict.fromkeys(
+        ("wrong verdict", "wrong rank", "wrong kind", "wrong line", "false alarm"), 0
+    )
     for trial in trials(options.seed, options.faults):
         case = cases.get(trial.number)
         if name := mistake(trial, case):

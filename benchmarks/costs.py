@@ -4,7 +4,7 @@ import argparse
 import itertools
 import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import processes
@@ -13,12 +13,14 @@ from processes import DISTTEST, PROGRAMS
 ROUNDS = 5
 
 
-def probe(test: str, count: int, size: int, *options: str) -> tuple[float, list[float]]:
+def probe(
+    test: str, count: int, size: int, *options: str, **more: int
+) -> tuple[float, list[float]]:
     """Runs that many copies of one test, and returns the seconds and the tests' readings."""
     with tempfile.NamedTemporaryFile() as readings:
         command = (*DISTTEST, f"--world-size={size}", PROGRAMS / "probes.py", *options)
-        variables = {"COUNT": count, "READINGS": readings.name, "PROBE": test}
-        fails = test in ("fails", "deadlocks")
+        variables = {"COUNT": count, "READINGS": readings.name, "PROBE": test, **more}
+        fails = test.startswith(("fails", "deadlocks"))
         seconds = processes.run(command, variables, exit_codes=(int(fails),))
         return seconds, list(map(float, Path(readings.name).read_text("utf-8").split()))
 
@@ -77,13 +79,13 @@ MEASURES: dict[str, tuple[str, Callable[[], str]]] = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=MEASURES, default=MEASURES)
+def report(measures: Mapping[str, tuple[str, Callable[[], str]]], description: str) -> None:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", choices=measures, default=measures)
     for name in parser.parse_args().only:
-        title, measure = MEASURES[name]
+        title, measure = measures[name]
         print(f"{title}: {measure()}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    report(MEASURES, __doc__)

@@ -33,6 +33,9 @@ class Trial:
     moment: int
     pause: float
     """The rank first sleeps this long. Some healthy ones outlast two looks for a deadlock."""
+    company: str
+    """What other thread the ranks have: none, an idle one, or one that works for a while."""
+    behind_library: bool
 
 
 def trials(seed: int, faults: int) -> list[Trial]:
@@ -45,5 +48,9 @@ def trials(seed: int, faults: int) -> list[Trial]:
         fault = chance.choice(list(KINDS_BY_FAULT)) if is_faulty else None
         pause = 1.6 if not is_faulty and chance.random() < 0.1 else chance.random() * 0.05
         rank, moment = chance.randrange(size), chance.randrange(STEPS)
-        planned.append(Trial(number, chance.getrandbits(32), size, fault, rank, moment, pause))
+        company = chance.choice(("none", "idle", "working"))
+        seed, behind_library = chance.getrandbits(32), chance.random() < 0.5
+        planned.append(
+            Trial(number, seed, size, fault, rank, moment, pause, company, behind_library)
+        )
     return planned

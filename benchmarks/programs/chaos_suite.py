@@ -1,14 +1,19 @@
 """Random programs of collectives, each healthy or with one fault. The seed decides everything."""
 
 import ctypes
+import logging.handlers
+import operator
 import os
+import queue
 import random
 import signal
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 
+import installed_library
 import pytest
 import torch
 import torch.distributed as dist
@@ -52,7 +57,29 @@ def in_a_new_group(world: World, count: int) -> None:
     dist.barrier(dist.new_group())
 
 
-def strike(fault: str, world: World) -> None:
+def start_company(trial: Trial, world: World) -> threading.Thread | None:
+    """Returns the thread if it is one to join."""
+    if trial.company == "idle" and not KEPT_IDLE:
+        KEPT_IDLE.append(logging.handlers.QueueListener(queue.Queue()))
+        KEPT_IDLE[0].start()
+        threading.Thread(target=installed_library.poll_for_ever, daemon=True).start()
+    if trial.company != "working":
+        return None
+
+    def work() -> None:
+        end = time.monotonic() + (trial.pause if world.rank == trial.rank else 0)
+        while time.monotonic() < end:
+            torch.ones(1000).sum()
+        if trial.fault is None:
+            dist.barrier(group)
+
+    group = dist.new_group() if trial.fault is None else None
+    thread = threading.Thread(target=work)
+    thread.start()
+    return thread
+
+
+def strike(fault: str, world: World, call: Callable[..., object]) -> None:
     """Takes the place of the all_reduce of 64 float32 ones that the other ranks call."""
     match fault:
         case "raise":
@@ -72,21 +99,22 @@ def strike(fault: str, world: World) -> None:
         case "hang":
             time.sleep(3600)
         case "operation":
-            dist.all_gather([torch.ones(64) for _ in range(world.size)], torch.ones(64))
+            call(dist.all_gather, [torch.ones(64) for _ in range(world.size)], torch.ones(64))
         case "count":
-            dist.all_reduce(torch.ones(32))
+            call(dist.all_reduce, torch.ones(32))
         case "dtype":
-            dist.all_reduce(torch.ones(64, dtype=torch.int32))
+            call(dist.all_reduce, torch.ones(64, dtype=torch.int32))
         case "reduce_op":
-            dist.all_reduce(torch.ones(64), dist.ReduceOp.MAX)
+            call(dist.all_reduce, torch.ones(64), dist.ReduceOp.MAX)
         case "recv":
-            dist.recv(torch.ones(1), tag=5)
+            call(dist.recv, torch.ones(1), tag=5)
         case "stray_send":
-            dist.all_reduce(torch.ones(64))
+            call(dist.all_reduce, torch.ones(64))
             KEPT.append(dist.isend(torch.ones(1), (world.rank + 1) % world.size, tag=5))
 
 
 KEPT: list[object] = []
+KEPT_IDLE: list[logging.handlers.QueueListener] = []
 
 
 def _parameter(trial: Trial) -> object:
@@ -103,6 +131,9 @@ def test(world: World, trial: Trial) -> None:
     is_victim = trial.fault is not None and world.rank == trial.rank
     if is_victim:
         subprocess.run(["sh", "-c", "sleep 3600 &"], check=True)
+    call = installed_library.call if trial.behind_library else operator.call
+    if (worker := start_company(trial, world)) and chance.random() < 0.5:
+        worker.join()  # The other ranks then wait for a call that only a thread can make.
     for step in range(STEPS):
         operations = (all_reduce, broadcast, ring, overlapped, in_a_thread, in_a_new_group)
         operation = chance.choices(operations, (5, 5, 5, 3, 1, 0.2))[0]
@@ -113,7 +144,9 @@ def test(world: World, trial: Trial) -> None:
             if is_victim and trial.fault == "return":
                 return
             if is_victim:
-                strike(trial.fault, world)
+                strike(trial.fault, world, call)
             else:
-                dist.all_reduce(torch.ones(64))
-        operation(world, count)
+                call(dist.all_reduce, torch.ones(64))
+        call(operation, world, count)
+    if worker:
+        worker.join()

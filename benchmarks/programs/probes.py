@@ -3,6 +3,8 @@
 import os
 import sys
 import time
+from pathlib import Path
+from typing import Any
 
 import pytest
 import torch
@@ -36,6 +38,30 @@ def many_collectives(number: int) -> None:
     tensor = torch.zeros(4)
     for _ in range(1000):
         dist.all_reduce(tensor)
+
+
+def controller() -> Any:
+    import psutil
+
+    return psutil.Process().parent().parent()
+
+
+def fails_after_calls(number: int) -> None:
+    tensor = torch.zeros(1)
+    for _ in range(0 if number else int(os.environ["CALLS"])):
+        dist.all_reduce(tensor)
+    note(time.monotonic())
+    status = Path(f"/proc/{controller().pid}/status").read_text()
+    note(int(status.partition("VmHWM:")[2].split()[0]) / 1024)
+    assert number
+
+
+def unwaited_calls(number: int) -> None:
+    note(sum(controller().cpu_times()[:2]))
+    tensor = torch.zeros(1)
+    for _ in range(0 if number else int(os.environ["CALLS"])):
+        dist.all_reduce(tensor, async_op=True)
+    dist.barrier()
 
 
 @pytest.mark.distributed(fresh=True)

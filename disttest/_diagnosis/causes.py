@@ -72,7 +72,7 @@ class MissingExit(Cause):
 
 @dataclasses.dataclass(frozen=True)
 class LeftGroup(Cause):
-    """Ranks that closed their connections while others were using them."""
+    """A rank's leaving its group while others were still using it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +96,17 @@ class Unmatched(Cause):
 
 
 @dataclasses.dataclass(frozen=True)
+class OutOfStep(Cause):
+    """A call that only some ranks made, and that met another one, so that a later call failed."""
+
+    call: Call
+    callers: tuple[int, ...]
+    others: tuple[int, ...]
+    rows: Sequence[Row]
+    outcome: Cause
+
+
+@dataclasses.dataclass(frozen=True)
 class DestroyedGroup(Cause):
     """A call on a group that had been destroyed."""
 
@@ -112,7 +123,7 @@ class DroppedHandle(Cause):
 
 @dataclasses.dataclass(frozen=True)
 class Hang(Cause):
-    """Ranks that did not get to the end of the step. The subclass says what ended the wait."""
+    """A wait for ranks that did not get to the end of the step. The subclass says what ended it."""
 
     blamed: Row
     stuck: tuple[int, ...]
@@ -148,7 +159,7 @@ class SlowTeardown(Cause):
 
 @dataclasses.dataclass(frozen=True)
 class LateArrival(Cause):
-    """Ranks that had not come to a call when its own timeout hit the others."""
+    """A rank's absence from a call when that call's own timeout hit the others."""
 
     timed_out: Exceptions
     call: Call
@@ -174,12 +185,12 @@ class MissedFault(Cause):
 
 @dataclasses.dataclass(frozen=True)
 class NoSurvivor(Cause):
-    """Injected faults that struck every rank."""
+    """A set of injected faults that struck every rank."""
 
 
 @dataclasses.dataclass(frozen=True)
 class CollectionDifference(Cause):
-    """Ranks that found other tests in a file than the controller did."""
+    """A difference between the tests that ranks found in a file and those that were listed."""
 
     path: Path
     extra: tuple[str, ...]

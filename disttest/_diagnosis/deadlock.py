@@ -62,7 +62,8 @@ def is_certain_mismatch(records: Sequence[RankRecord], matching: Matching, rules
 def is_idle(records: Sequence[RankRecord]) -> bool:
     """Whether no rank has moved or computed. A rank that a signal has stopped does neither."""
     for record in records:
-        if record.stopped_by_signal or record.state in (RankState.GONE, RankState.FROZEN):
+        has_left = record.death or not record.takes_part or (record.gone and record.finished)
+        if has_left or record.stopped_by_signal or record.frozen_on_purpose:
             continue
         before, now = record.earlier_reply, record.reply
         if before is None or now is None or before.journal_length != now.journal_length:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from disttest import errors
 from disttest._diagnosis import causes, rows
 from disttest._diagnosis.causes import Cause
-from disttest._diagnosis.findings import collectives, divergence, failures, hangs
+from disttest._diagnosis.findings import collectives, divergence, failures, hangs, out_of_step
 from disttest._diagnosis.matching import Matching
 from disttest._diagnosis.records import Deadlocked, Halt, Interrupted, RankRecord, Rules
 from disttest._diagnosis.verdict import Outcome, Verdict
@@ -172,6 +172,13 @@ def _late_arrival(evidence: _Evidence, found: list[Cause]) -> list[Cause]:
     return [late, *found[1:]] if late else found
 
 
+def _earlier_parting(evidence: _Evidence, found: list[Cause]) -> list[Cause]:
+    parting = found and out_of_step.find(found[0], evidence.matching, evidence.records)
+    if not parting:
+        return found
+    return [parting, dataclasses.replace(found[0], is_consequence=True), *found[1:]]
+
+
 # Each pass takes the causes so far, the first one first, and adds to them or reorders them.
 _PASSES: tuple[Callable[[_Evidence, list[Cause]], list[Cause]], ...] = (
     _rank_failures,
@@ -184,6 +191,7 @@ _PASSES: tuple[Callable[[_Evidence, list[Cause]], list[Cause]], ...] = (
     _excuse_broken_gang,
     _source_of_lost_connection,
     _late_arrival,
+    _earlier_parting,
 )
 
 

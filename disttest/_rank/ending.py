@@ -56,7 +56,7 @@ class Ending:
 
     def _handler_raised(self, seen: Any) -> None:
         # A library's handler may well trip over what the test has removed, and Python goes on.
-        error = seen.exc_value
+        error = seen.exc_value and seen.exc_value.with_traceback(seen.exc_traceback)
         if "atexit" in (seen.err_msg or "") and error and frames.site_of_exception(error):
             self._report(error)
         else:

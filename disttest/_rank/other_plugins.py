@@ -69,8 +69,7 @@ class _Hypothesis:
         hypothesis = sys.modules.get("hypothesis")
         if hypothesis is None:
             return
-        function = getattr(item, "obj", None)
-        function = getattr(function, "__func__", function)
+        function = _function_of(item)
         own = getattr(function, "_hypothesis_internal_use_settings", None)
         if item.config.getoption("hypothesis_seed", None) is None:
             # A seed also turns off the database, which each rank would read and write for itself.
@@ -82,14 +81,24 @@ class _Hypothesis:
             vars(function)["_hypothesis_internal_use_settings"] = hypothesis.settings(
                 own, deadline=None, suppress_health_check=suppressed
             )
-            self._stop_at_first_failure(item, function, hypothesis.errors)
 
-    def _stop_at_first_failure(self, item: pytest.Item, function: Any, errors: Any) -> None:
-        """Shrinking on the rank that failed would issue calls that the others do not."""
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        hypothesis, function = sys.modules.get("hypothesis"), _function_of(item)
+        if hypothesis is None or not hasattr(function, "hypothesis"):
+            return (yield)
         handle = function.hypothesis
-        inner: Callable[..., Any] = handle.inner_test
-        if inspect.iscoroutinefunction(inner):
-            return
+        inner = handle.inner_test
+        if not inspect.iscoroutinefunction(inner):
+            handle.inner_test = self._stopping_at_first_failure(function, hypothesis.errors)
+        try:
+            return (yield)
+        finally:
+            handle.inner_test = inner
+
+    def _stopping_at_first_failure(self, function: Any, errors: Any) -> Callable[..., Any]:
+        """Shrinking on the rank that failed would issue calls that the others do not."""
+        inner = function.hypothesis.inner_test
         examples = getattr(function, "hypothesis_explicit_examples", ())
         expected = tuple(each.raises for each in examples if getattr(each, "raises", None))
         failures: list[BaseException] = []
@@ -109,8 +118,12 @@ class _Hypothesis:
                     self._outcomes.raised(error, "call")
                 raise
 
-        handle.inner_test = run_example
-        item.addfinalizer(lambda: setattr(handle, "inner_test", inner))
+        return run_example
+
+
+def _function_of(item: pytest.Item) -> Any:
+    test = getattr(item, "obj", None)
+    return getattr(test, "__func__", test)
 
 
 def _shown(arguments: dict[str, Any]) -> str:

@@ -60,6 +60,9 @@ def test_the_odd_rank_comes_first_and_the_waiting_line_is_named(run, test, guilt
         ("test_all_receive", "ranks 0-2"),
         ("test_barrier_in_finally", "rank 1"),
         ("test_drops_a_handle", "rank 1"),
+        ("test_extra_barrier_meets_the_next", "rank 1"),
+        ("test_skipped_call_shows_only_later", "rank 1"),
+        ("test_own_lines_before_a_deadlock", "rank 2"),
     ],
 )
 def test_the_first_line_has_the_line_of_the_guilty_rank(run, test, guilty):

@@ -91,6 +91,19 @@ def _wrong_splits(cause: causes.Mismatch) -> str:
 
 
 @describe.register
+def _out_of_step(cause: causes.OutOfStep, verdict: Verdict) -> Description:
+    met = next(row for row in cause.rows if cause.others[0] in row.ranks)
+    return Description(
+        describe(cause.outcome, verdict).kind,
+        f"the ranks took different paths: only {wording.ranks(cause.callers)} made this "
+        f"{wording.operation(cause.call)}, which met the next call of "
+        f"{wording.ranks(cause.others)}{wording.at(met.site)}",
+        advice=(_SAME_PATH, SAME_ORDER),
+        rows=cause.rows,
+    )
+
+
+@describe.register
 def _unmatched(cause: causes.Unmatched, verdict: Verdict) -> Description:
     return Description(
         "UnfinishedWork",

@@ -145,3 +145,26 @@ def synchronise():
 def test_comes_through_a_helper(world):
     if world.rank != 1:
         synchronise()  # others
+
+
+def test_extra_barrier_meets_the_next(world):
+    if world.rank == 1:
+        dist.barrier()  # here
+    for _ in range(3):
+        dist.barrier()
+
+
+def test_skipped_call_shows_only_later(world):
+    if world.rank != 1:
+        dist.all_reduce(torch.ones(1))  # here
+    dist.all_reduce(torch.ones(1))
+    dist.barrier()
+
+
+def test_own_lines_before_a_deadlock(world):
+    if world.rank == 1:
+        dist.barrier()
+    else:
+        dist.barrier()
+    if world.rank == 2:
+        dist.barrier()  # here
