@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from costs import gaps, probe, report
 
-ROUNDS = 5
+ROUNDS = 9
 FAILURES = 8
 
 
@@ -27,20 +27,23 @@ def unwaited_calls() -> str:
 
 
 def large_file() -> str:
-    def seconds(count: int) -> float:
-        """From the end of the controller's collection to the start of the last failing test."""
+    def seconds(count: int) -> tuple[float, float]:
         options = (f"--maxfail={FAILURES}", "-p", "benchmarks.programs.collection_clock")
-        return sum(gaps(probe("fails", count, 2, *options)[1]))
+        total, (began, ended, *failures) = probe("fails", count, 2, *options)
+        return total - (ended - began), statistics.median(gaps(failures))
 
-    pairs = [(seconds(60), seconds(6000)) for _ in range(ROUNDS)]
-    small, large = map(statistics.median, zip(*pairs, strict=True))
-    return f"{small:.2f} s among 60 tests, and {large / small:.2f} times that among 6,000"
+    rounds = [(*seconds(60), *seconds(6000)) for _ in range(ROUNDS)]
+    run, each, large_run, large_each = map(statistics.median, zip(*rounds, strict=True))
+    return (
+        f"among 6,000 tests, {large_run / run:.2f} times the {run:.2f} s that they take among 60; "
+        f"from one to the next, {large_each / each:.2f} times {each:.2f} s"
+    )
 
 
 MEASURES: dict[str, tuple[str, Callable[[], str]]] = {
     "long": ("The controller's peak memory, and a failure to the next test", long_test),
     "unwaited": ("The controller's CPU time for calls that nothing waits for", unwaited_calls),
-    "file": (f"{FAILURES} failures", large_file),
+    "file": (f"A run of {FAILURES} failures, less the controller's collection", large_file),
 }
 
 if __name__ == "__main__":

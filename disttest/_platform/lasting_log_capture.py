@@ -6,6 +6,7 @@ import logging
 from typing import Any
 
 _attached: dict[logging.Handler, list[logging.Logger]] = {}
+_entered: list[logging.Logger] = []
 
 
 class LastingLogCapture:
@@ -21,8 +22,15 @@ class LastingLogCapture:
 
     def __enter__(self) -> logging.Handler:
         handler, root = self._handler, logging.getLogger()
-        everything: Any = root.manager.loggerDict.values()
-        wanted = [root, *[each for each in everything if not getattr(each, "propagate", True)]]
+        # pytest enters one capture straight after another, and the loggers are the same for both.
+        self._is_outer = not _entered
+        if self._is_outer:
+            everything: Any = root.manager.loggerDict.values()
+            _entered[:] = [
+                root,
+                *[one for one in everything if not getattr(one, "propagate", True)],
+            ]
+        wanted = list(_entered)
         before = _attached.get(handler, [])
         if wanted != before or not all([handler in each.handlers for each in wanted]):  # noqa: C419
             for logger in before:
@@ -37,5 +45,7 @@ class LastingLogCapture:
         return handler
 
     def __exit__(self, *_: object) -> None:
+        if self._is_outer:
+            _entered.clear()
         if self._level is not None:
             logging.getLogger().setLevel(self._root_level)

@@ -7,12 +7,14 @@ import copy
 import logging
 import pdb
 import sys
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pytest
 
 from disttest._platform.lasting_log_capture import LastingLogCapture
+
+_MANY_PARAMETERS = 256
 
 
 def _private(owner: object, name: str) -> Any:
@@ -44,10 +46,36 @@ def fixture_definitions(item: pytest.Item) -> Mapping[str, Sequence[Any]] | None
     return found if isinstance(found, Mapping) else None
 
 
-def keep_parameters(metafunc: pytest.Metafunc, ids: Container[str]) -> None:
-    """Spares pytest making items for the other sets of parameters."""
+@contextlib.contextmanager
+def only_parameters(metafunc: pytest.Metafunc, ids: Collection[str]) -> Iterator[None]:
+    """Around `pytest_generate_tests`, spares pytest most work on the other sets of parameters."""
+    resolve, wanted = _private(metafunc, "_resolve_parameter_set_ids"), "\n".join(ids)
+
+    def resolve_wanted(names: object, given: object, sets: Any, *args: Any, **kwargs: Any) -> Any:
+        # All are named first, since a name may depend on the index or on the other values.
+        with _without_unused_id_hook(metafunc.config):
+            found = resolve(names, given, sets, *args, **kwargs)
+        if given is not None or not isinstance(sets, list) or len(sets) < _MANY_PARAMETERS:
+            return found
+        kept = [at for at, name in enumerate(found) if not isinstance(name, str) or name in wanted]
+        sets[:] = [sets[at] for at in kept]
+        return [found[at] for at in kept]
+
+    if resolve is not None:
+        vars(metafunc)["_resolve_parameter_set_ids"] = resolve_wanted
+    yield
     if calls := _private(metafunc, "_calls"):
         calls[:] = [call for call in calls if call.id in ids] or calls
+
+
+@contextlib.contextmanager
+def _without_unused_id_hook(config: pytest.Config) -> Iterator[None]:
+    maker = _private("python", "IdMaker")
+    with pytest.MonkeyPatch.context() as patch:
+        has_hook = config.hook.pytest_make_parametrize_id.get_hookimpls()
+        if _private(maker, "_idval_from_hook") and not has_hook:
+            patch.setattr(maker, "_idval_from_hook", lambda *_: None)
+        yield
 
 
 def copy_item(item: pytest.Item) -> pytest.Item:
@@ -160,6 +188,13 @@ def post_mortem(excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         start(subject(excinfo))
     else:
         pdb.post_mortem(excinfo.tb)
+
+
+def skip_reading_cache() -> None:
+    """Spares a rank reading the ids of all tests, for plugins that only the controller needs."""
+    for name in ("LFPlugin", "NFPlugin"):
+        if _private("cacheprovider", name) is not None:
+            vars(sys.modules["_pytest.cacheprovider"])[name] = lambda config: object()
 
 
 def take_shortcuts(config: pytest.Config) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import sys
 import warnings
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import FunctionType
 
@@ -15,6 +16,9 @@ import pytest
 from disttest._config import absl_flags
 from disttest._platform import ownership, pytest_private
 from disttest._protocol.commands import NodeKey
+
+_MANY_ITEMS = 1000
+_NEVER = 2**30
 
 
 class _NoItemsYet(Exception):
@@ -36,9 +40,8 @@ class _Selection:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:
-        result = yield
-        pytest_private.keep_parameters(metafunc, self._ids_by_name[metafunc.definition.name])
-        return result
+        with pytest_private.only_parameters(metafunc, self._ids_by_name[metafunc.definition.name]):
+            return (yield)
 
 
 class LazyCollection:
@@ -66,10 +69,13 @@ class LazyCollection:
         selection = _Selection(only or ())
         if only is not None:
             session.config.pluginmanager.register(selection)
-        with warnings.catch_warnings(record=True):  # The controller has shown these.
+        # The controller has shown the warnings.
+        with warnings.catch_warnings(record=True), _garbage_left_for_later():
             items = [item for file in self._files[path] for item in session.genitems(file)]
         if only is not None:
             session.config.pluginmanager.unregister(selection)
+        if only is not None or len(items) > _MANY_ITEMS:
+            gc.freeze()  # Or each collection of garbage would visit all that a large file has made.
         self.items.update((NodeKey(path, item.nodeid), item) for item in items)
         session.items.extend(items)
         self._parse_flags()
@@ -137,3 +143,15 @@ class LazyCollection:
     def _parse_flags(self) -> None:
         if "absl.flags" in sys.modules:
             absl_flags.parse(self._absl_flags, self._absl_folder)
+
+
+@contextlib.contextmanager
+def _garbage_left_for_later() -> Iterator[None]:
+    """Imports and items make many objects that stay. The file may still turn collection off."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_NEVER)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == _NEVER:
+            gc.set_threshold(*thresholds)

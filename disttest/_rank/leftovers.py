@@ -51,7 +51,8 @@ class Leftovers:
 
     def begin_test(self) -> None:
         self._tests += 1
-        self._old_groups = [each for each in self._left() if isinstance(each, dist.ProcessGroup)]
+        left = self._left() if len(torch_private.live_groups()) > 1 else ()
+        self._old_groups = [each for each in left if isinstance(each, dist.ProcessGroup)]
         try:
             os.getcwd()
         except FileNotFoundError:  # The last test moved into its temporary folder.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import traceback
 import unittest
 import warnings
 from collections.abc import Generator
@@ -166,6 +168,10 @@ class Outcomes:
 
     def _before_rendering(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self._link.send(events.Failing())
+        for frame, _ in traceback.walk_tb(excinfo.tb):
+            # Or `inspect` would search all of torch's modules for each file, which takes longest.
+            if name := frame.f_globals.get("__name__"):
+                inspect.modulesbyfile.setdefault(frame.f_code.co_filename, name)
         if exceptions.origin_of(excinfo.value) is Origin.LOST_PEER:
             # Rendering torch's long source files would hold up the report of the real cause.
             own = excinfo.traceback.filter(lambda entry: is_user(str(entry.path)))

@@ -19,6 +19,7 @@ _NEEDED_BY_EVERY_RANK = (
     "pdb",  # pytest imports these two on first use.
     "encodings.unicode_escape",
     "disttest._rank.session",
+    "disttest.errors._classify",
 )
 
 
@@ -46,6 +47,7 @@ def import_harness() -> None:
     with _without_collections():
         for name in _NEEDED_BY_EVERY_RANK:
             importlib.import_module(name)
+        importlib.import_module("disttest._rank.watch.operators").readers()  # torch caches these.
 
 
 def preload(modules: Iterable[str]) -> None:
