@@ -23,10 +23,9 @@ _LONGEST_EXAMPLE = 500
 
 def adapters(config: pytest.Config, order: commands.Fork, outcomes: Outcomes) -> list[object]:
     """Only those that are needed, since each hook costs every test some time."""
-    has = config.pluginmanager.has_plugin
-    found: list[object] = [_Hypothesis(order.seed, outcomes)] if order.size > 1 else []
-    found += [_Timeout()] if has("timeout") or has("pytest_timeout") else []
-    found += [_Syrupy()] if has("syrupy") else []
+    found: list[object] = [_Timeout()]
+    found += [_Hypothesis(order.seed, outcomes)] if order.size > 1 else []
+    found += [_Syrupy()] if "_syrupy" in vars(config) else []
     return found
 
 

@@ -21,10 +21,11 @@ from disttest._platform.ownership import Owner, owner_of
 _MOST_OBJECTS = 30_000
 _PLAIN_VALUES = frozenset({str, bytes, int, float, bool, complex, type(None), CodeType})
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-# With these, code may get to torch.distributed by a way that cannot be followed.
+_WAYS_TO_TORCH = frozenset({"torch", "disttest", "backward"})
+# These run code that cannot be followed. Libraries are full of them, to load their own plugins, so
+# they count only in the user's code and in the functions that the thread is inside.
 _OPEN_ENDS = frozenset(
-    {"torch", "disttest", "backward", "eval", "exec", "import_module", "__import__"}
-    | {"pickle", "cloudpickle", "dill"}
+    {"eval", "exec", "import_module", "__import__", "pickle", "cloudpickle", "dill"}
 )
 
 
@@ -40,7 +41,7 @@ class Reach:
         self._modules: list[dict[str, Any]] = []
         for frame in reversed(list(frames.outward(innermost))):
             self._pending.extend(list(frame.f_locals.values()))
-            self._follow_code(frame.f_code, frame.f_globals)
+            self._follow_code(frame.f_code, frame.f_globals, is_running=True)
 
     def has(self, thing: object) -> bool:
         return id(thing) in self._seen or any(each is thing for each in self._walk())
@@ -89,12 +90,12 @@ class Reach:
 
     def _follow_module(self, names: dict[str, Any]) -> None:
         package = _package(names.get("__name__"))
-        self.has_torch |= package in _OPEN_ENDS
-        if package not in _OPEN_ENDS and package not in sys.stdlib_module_names:
+        self.has_torch |= package in _WAYS_TO_TORCH
+        if package not in _WAYS_TO_TORCH and package not in sys.stdlib_module_names:
             self._modules.append(names)
             self._pending.extend(names[name] for name in self._names & names.keys())
 
-    def _follow_code(self, code: CodeType, global_names: dict[str, Any]) -> None:
+    def _follow_code(self, code: CodeType, global_names: dict[str, Any], is_running: bool = False) -> None:
         """Python's own code gets to torch only by what it is given, so its names are skipped."""
         owner = owner_of(code.co_filename)
         package = _package(global_names.get("__name__"))
@@ -102,7 +103,9 @@ class Reach:
             self.has_torch = True
         elif package not in sys.stdlib_module_names:
             names = set(names_in(code, with_strings=True))
-            self.has_torch |= not _OPEN_ENDS.isdisjoint(map(_package, names_in(code)))
+            is_close = is_running or owner is Owner.USER
+            suspect = _WAYS_TO_TORCH | _OPEN_ENDS if is_close else _WAYS_TO_TORCH
+            self.has_torch |= not suspect.isdisjoint(map(_package, names_in(code)))
             for space in (global_names, sys.modules):
                 self._pending.extend(space[name] for name in names if name in space)
             new, self._names = names - self._names, self._names | names

@@ -72,11 +72,7 @@ class RankSession:
         process_context.current.on_retry = self._outcomes.note_retry
         config.pluginmanager.register(self, process_context.RANK_PLUGIN)
         plugins = (RankOptions(config, order), debugger, self._outcomes, self._collection)
-        for plugin in (
-            *plugins,
-            self._leftovers,
-            *other_plugins.adapters(config, order, self._outcomes),
-        ):
+        for plugin in (*plugins, self._leftovers):
             config.pluginmanager.register(plugin)
 
     def leave(self, code: int) -> NoReturn:
@@ -93,6 +89,8 @@ class RankSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self._process.record_last_stack()  # pytest has pointed faulthandler at stderr.
+        for adapter in other_plugins.adapters(session.config, self._order, self._outcomes):
+            session.config.pluginmanager.register(adapter)
         while not isinstance(command := self._link.receive(), commands.Quit):
             if isinstance(command, commands.Proceed):
                 self._outcomes.may_proceed = True
