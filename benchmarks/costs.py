@@ -52,8 +52,32 @@ def checks_on_collectives() -> str:
             for options in ((), ("--no-diagnosis",))
         )
         ratios.append(watched / unwatched)
+    return _quartiles(ratios)
+
+
+def checks_on_steps(test: str) -> str:
+    ratios = []
+    for _ in range(ROUNDS + 2):
+        watched, unwatched = (
+            statistics.median(gaps(probe(test, 5, 2, *options)[1])[::2])
+            for options in ((), ("--no-diagnosis",))
+        )
+        ratios.append(watched / unwatched)
+    return _quartiles(ratios)
+
+
+def sanitizer() -> str:
+    command = (*DISTTEST, PROGRAMS.parent.parent / "examples" / "training")
+    runs = [
+        [processes.run((*command, *each), {}) for each in (["--sanitize"], [])]
+        for _ in range(ROUNDS)
+    ]
+    return _quartiles([sanitized / plain for sanitized, plain in runs])
+
+
+def _quartiles(ratios: list[float]) -> str:
     low, median, high = statistics.quantiles(ratios)
-    return f"{median:.2f} times the test without them (quartiles {low:.2f} and {high:.2f})"
+    return f"{median:.2f} times the time without (quartiles {low:.2f} and {high:.2f})"
 
 
 def thirty_two_ranks() -> str:
@@ -74,6 +98,12 @@ MEASURES: dict[str, tuple[str, Callable[[], str]]] = {
     "failure": ("A failure to the next test, 4 ranks", lambda: _start_to_start("fails", 21)),
     "deadlock": ("A deadlock to the next test", lambda: _start_to_start("deadlocks", 11)),
     "checks": ("1,000 all_reduces with the checks", checks_on_collectives),
+    "ddp": ("DDP steps with the checks", lambda: checks_on_steps("ddp_steps")),
+    "flight": (
+        "Steps with a call in flight",
+        lambda: checks_on_steps("steps_with_a_call_in_flight"),
+    ),
+    "sanitize": ("examples/training with --sanitize", sanitizer),
     "scale": ("60 tests at world size 32", thirty_two_ranks),
     "imports": ("Modules that a rank imports itself, in 3 gangs", lazy_imports),
 }

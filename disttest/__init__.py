@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from disttest._testing.dataloader import DummyDataloader as DummyDataloader
     from disttest._testing.dist_case import DistTestCase as DistTestCase
     from disttest._testing.ports import free_port as free_port
+    from disttest._testing.replicas import assert_matches_reference as assert_matches_reference
+    from disttest._testing.replicas import assert_replicas_equal as assert_replicas_equal
     from disttest._testing.spawn import spawn as spawn
 
 _NAMES_BY_MODULE = {
@@ -66,6 +68,7 @@ _NAMES_BY_MODULE = {
     "_testing.dataloader": ("DummyDataloader",),
     "_testing.dist_case": ("DistTestCase",),
     "_testing.ports": ("free_port",),
+    "_testing.replicas": ("assert_matches_reference", "assert_replicas_equal"),
     "_testing.spawn": ("spawn",),
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}

@@ -26,7 +26,8 @@ def pytest_configure(config: pytest.Config) -> None:
         os.environ["EXPECTTEST_ACCEPT"] = "1"
     for line in (
         "distributed(world_size, backend, min_world_size, timeout, fresh, init, phases, "
-        "check_collectives, own_gpus): disttest runs this test on every rank of a process group",
+        "check_collectives, own_gpus, sanitize, seed_per_rank): "
+        "disttest runs this test on every rank of a process group",
         "single_process: disttest runs this test once, with no process group",
     ):
         config.addinivalue_line("markers", line)

@@ -40,6 +40,30 @@ def many_collectives(number: int) -> None:
         dist.all_reduce(tensor)
 
 
+def _training_steps(overlaps: bool) -> None:
+    layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
+    model = layers if overlaps else torch.nn.parallel.DistributedDataParallel(layers)
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(64, 256)
+    statistic = torch.zeros(65_536)
+    note(time.monotonic())
+    for _ in range(50):
+        work = dist.all_reduce(statistic, async_op=True) if overlaps else None
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+        if work is not None:
+            work.wait()
+    note(time.monotonic())
+
+
+def ddp_steps(number: int) -> None:
+    _training_steps(overlaps=False)
+
+
+def steps_with_a_call_in_flight(number: int) -> None:
+    _training_steps(overlaps=True)
+
+
 def controller() -> Any:
     import psutil
 
@@ -58,9 +82,8 @@ def fails_after_calls(number: int) -> None:
 
 def unwaited_calls(number: int) -> None:
     note(sum(controller().cpu_times()[:2]))
-    tensor = torch.zeros(1)
     for _ in range(0 if number else int(os.environ["CALLS"])):
-        dist.all_reduce(tensor, async_op=True)
+        dist.all_reduce(torch.zeros(1), async_op=True)
     dist.barrier()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from disttest._config.process_context import DEFAULT_SEED
 PLUGIN_PREFIX = "--disttest-"
 LARGEST_WORLD = 256
 DEFAULT_TIMEOUT = 300.0
+_SANITIZE_VARIABLE = "DISTTEST_SANITIZE"
 
 
 def _backends(text: str) -> list[str]:
@@ -101,6 +103,8 @@ OPTIONS = (
         "N",
         _whole_number(0, 2**32 - 1),
     ),
+    Option("seed-per-rank", "give each rank a seed of its own, derived from --seed"),
+    Option("sanitize", "also look for diverged replicas, wrong partners and missing barriers"),
     Option("accept", "write changed expectations instead of failing"),
     Option("single-process", "treat every test as marked single_process"),
     Option("share-gpu", "put all ranks on one GPU"),
@@ -128,6 +132,8 @@ class Options:
     case_timeout: float
     preload: tuple[str, ...]
     seed: int
+    seed_per_rank: bool
+    sanitize: bool
     accept: bool
     single_process: bool
     share_gpu: bool | None
@@ -146,6 +152,8 @@ class Options:
         }
         if given["share-gpu"] and given["no-share-gpu"]:
             raise ValueError("give either --share-gpu or --no-share-gpu, not both")
+        if given["sanitize"] and given["no-diagnosis"]:
+            raise ValueError("--sanitize needs to watch the collectives: leave out --no-diagnosis")
         seeds = (given["seed"], BazelEnvironment.read().seed, DEFAULT_SEED)
         return cls(
             backends=tuple(dict.fromkeys(given["backend"] or ())),
@@ -153,6 +161,8 @@ class Options:
             case_timeout=given["case-timeout"] or DEFAULT_TIMEOUT,
             preload=tuple(given["preload"] or ()),
             seed=next(seed for seed in seeds if seed is not None),
+            seed_per_rank=bool(given["seed-per-rank"]),
+            sanitize=bool(given["sanitize"]) or os.environ.get(_SANITIZE_VARIABLE) == "1",
             accept=bool(given["accept"]),
             single_process=bool(given["single-process"]),
             share_gpu=False if given["no-share-gpu"] else given["share-gpu"],

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from disttest._protocol.events import Fault
 
 DEFAULT_SEED = 1234
+# The most for which --sanitize holds a rank back in one test.
+SKEW_SECONDS = 0.5
 
 # A test class whose attribute of this name is true runs on ranks, also under plain pytest.
 RUNS_ON_RANKS_ATTRIBUTE = "_disttest_runs_on_ranks"

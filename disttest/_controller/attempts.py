@@ -108,7 +108,13 @@ class Attempts:
                 _key(successor) if successor and self._can_go_on_to(plan, successor) else None
             )
             command = commands.RunTest(
-                _key(item), following, shared_folder, phase, plan.check_collectives, plan.xfail
+                _key(item),
+                following,
+                shared_folder,
+                phase,
+                plan.check_collectives,
+                plan.xfail,
+                plan.seed_per_rank,
             )
             rules = Rules(timeout=plan.timeout, check_collectives=plan.check_collectives)
             result = self._run_step(item, gang, command, rules, following is not None, tries)
@@ -134,6 +140,8 @@ class Attempts:
             rules = dataclasses.replace(
                 rules, timeout=limit, timeout_source="pytest-timeout's limit"
             )
+        if gang.spec.sanitize:
+            rules = dataclasses.replace(rules, sanitize=True)
         verdict = gang.step(command, rules)
         self._pool.note_imports(verdict)
         result = Result(verdict)

@@ -92,6 +92,7 @@ class Gang:
             gpu=None,
             held_port=self._store.port if self._store else None,
             observes=settings.observes,
+            sanitizes=spec.sanitize,
         )
         placement = self.placement if is_ours else None
         return self._run(

@@ -24,6 +24,7 @@ class GangSpec(NamedTuple):
     own_gpus: bool = False
     torch_spawn: TorchSpawn | None = None
     """Such ranks get no group and no variables of ours."""
+    sanitize: bool = False
 
     @property
     def name(self) -> str:

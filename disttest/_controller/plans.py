@@ -31,6 +31,7 @@ class Plan:
     fresh: bool = False
     phases: tuple[int, ...] = ()
     check_collectives: bool = True
+    seed_per_rank: bool = False
     skip_reason: str | None = None
     error: str | None = None
     xfail: Mapping[str, Any] | None = None
@@ -81,6 +82,8 @@ _ARGUMENTS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "init": _SWITCH,
     "check_collectives": _SWITCH,
     "own_gpus": _SWITCH,
+    "sanitize": _SWITCH,
+    "seed_per_rank": _SWITCH,
 }
 
 
@@ -111,6 +114,7 @@ class Planner:
             fresh=given.get("fresh", False),
             phases=tuple(given.get("phases", ())),
             check_collectives=given.get("check_collectives", True),
+            seed_per_rank=given.get("seed_per_rank", self._options.seed_per_rank),
         )
         if single_process:
             return [dataclasses.replace(plan, spec=plan.spec._replace(single_process=True))]
@@ -140,7 +144,11 @@ class Planner:
             elif size < least:
                 reason = f"needs world size {least} or more, not {size}"
             spec = GangSpec(
-                backend, size, False, given.get("init", True), given.get("own_gpus", False)
+                backend,
+                size,
+                init=given.get("init", True),
+                own_gpus=given.get("own_gpus", False),
+                sanitize=given.get("sanitize", options.sanitize),
             )
             plans.append(dataclasses.replace(plan, spec=spec, skip_reason=reason))
         return plans

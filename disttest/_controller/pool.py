@@ -84,7 +84,8 @@ class Pool:
 
     def start(self, spec: GangSpec) -> Verdict:
         self.retire()
-        zygotes = self.zygotes_with_hash_seeds() if spec.torch_spawn else [self.zygote]
+        needs_seeds = spec.torch_spawn or (spec.sanitize and spec.size > 1)
+        zygotes = self.zygotes_with_hash_seeds() if needs_seeds else [self.zygote]
         for zygote in zygotes:
             zygote.import_modules(self._modules_wanted)
         self.gang = Gang(spec, self.new_path("gang"), zygotes, self._lease(spec), self._settings())

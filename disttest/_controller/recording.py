@@ -101,6 +101,12 @@ class Recording:
                 record.planned.append(fault)
             case events.FaultFired(fault):
                 record.fired.append(fault)
+            case events.Raced():
+                record.races.append(event)
+            case events.Stepped():
+                record.steps.append(event)
+            case events.MayHaveAveraged():
+                record.may_have_averaged = True
 
     def _sign(self, now: float) -> tuple[float, tuple[int, ...]]:
         return now, tuple(member.journal.length for member in self._members)

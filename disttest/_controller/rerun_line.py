@@ -19,8 +19,10 @@ def rerun_command(item: pytest.Item, options: Options, bazel: BazelEnvironment) 
     settings: dict[str, object] = {}
     if options.seed != process_context.DEFAULT_SEED:
         settings["seed"] = options.seed
+    switches = {"sanitize": options.sanitize, "seed-per-rank": options.seed_per_rank}
     if bazel.target is not None:
         extra = [f"--test_arg=--{name}={value}" for name, value in settings.items()]
+        extra += [f"--test_arg=--{name}" for name, is_on in switches.items() if is_on]
         gpu = ["--config=gpu"] if plan and backend_names.uses_gpus(plan.spec.backend) else []
         return shlex.join(
             ["bazel", "test", *gpu, bazel.target, f"--test_filter={item.nodeid}", *extra]
@@ -34,7 +36,7 @@ def rerun_command(item: pytest.Item, options: Options, bazel: BazelEnvironment) 
     is_launcher = config.pluginmanager.has_plugin(process_context.LAUNCHER_PLUGIN)
     program, prefix = ("disttest", "--") if is_launcher else ("pytest", PLUGIN_PREFIX)
     flags = [f"{prefix}{name}={value}" for name, value in settings.items()]
-    switches = {"single-process": options.single_process, "share-gpu": options.share_gpu}
+    switches |= {"single-process": options.single_process, "share-gpu": bool(options.share_gpu)}
     flags += [f"{prefix}{name}" for name, is_on in switches.items() if is_on]
     absl_flags = config.stash.get(ABSL_FLAGS, ())
     test = f"{os.path.relpath(item.path, config.invocation_params.dir)}::"

@@ -113,7 +113,7 @@ class Step:
         """The seconds within which `advance` must be called again, events or not."""
         if self._outside.terminal.in_use:
             return _TICK
-        due = self._next_probe if self.stage is Stage.SETTLING else self._rules.timeout
+        due = self._next_probe if self.stage is Stage.SETTLING else self._rules.deadline
         return min(_TICK, due - self._now) if due > self._now else _TICK
 
     def note(self, rank: int, event: object) -> None:
@@ -195,7 +195,7 @@ class Step:
             # Such a thread may yet make the missing call.
             is_open = has_threads and self._history.matching().incomplete
             return Stage.LAST_PROBE if is_open else Stage.KILLING
-        if self._now >= self._rules.timeout:
+        if self._now >= self._rules.deadline:
             return self._halt_with(TimedOut(self._rules.timeout))
         return self._halt_with(Deadlocked()) if self._lookout.finds_gang_stuck(self._now) else None
 
@@ -207,7 +207,7 @@ class Step:
         if not unsettled:
             return Stage.KILLING
         patience = settling.patience(records, unsettled, rules)
-        is_overdue = self._now >= rules.timeout
+        is_overdue = self._now >= rules.deadline
         if patience is Patience.WHOLE and is_overdue:
             return self._halt_with(TimedOut(rules.timeout))
         if patience is not Patience.WHOLE and (
@@ -284,7 +284,7 @@ class Step:
             return False
         is_waiting = record.reply_later is not None and record.reply_later.main.in_communication
         is_forgivable = self._halt is None and settling.may_be_forgiven(self.records, self._rules)
-        return is_waiting or not is_forgivable or self._now >= self._rules.timeout
+        return is_waiting or not is_forgivable or self._now >= self._rules.deadline
 
     def _unfinished_survivors(self) -> list[RankRecord]:
         return [

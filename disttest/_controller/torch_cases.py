@@ -98,7 +98,11 @@ class TorchCases:
 
     def _note_spawn(self, case: type, size: int) -> None:
         spawn = TorchSpawn(case, tuple(os.environ.items()))
-        self._specs[case] = self._spec._replace(size=int(size), torch_spawn=spawn)
+        given = marker_arguments(self._item) if self._item else {}
+        sanitize = given.get("sanitize", self._options.sanitize)
+        self._specs[case] = self._spec._replace(
+            size=int(size), torch_spawn=spawn, sanitize=sanitize
+        )
 
     def _take_over_per_test_processes(self, base: Any) -> None:
         start_processes, join_processes = base._start_processes, base._join_processes
@@ -169,7 +173,9 @@ class TorchCases:
 
         def command(folder: Path) -> commands.RunTorchCase:
             store = str(folder / "store") if is_lasting else case.file_name
-            return commands.RunTorchCase(item.path, classes, method, store, keywords)
+            return commands.RunTorchCase(
+                item.path, classes, method, store, keywords, rules.check_collectives
+            )
 
         timeout = self._options.case_timeout
         if timeout == DEFAULT_TIMEOUT:

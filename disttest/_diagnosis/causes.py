@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from disttest import errors
-from disttest._diagnosis.matching import IssuedCall, MatchedCalls
+from disttest._diagnosis.matching import IssuedCall, LaidOut, MatchedCalls
 from disttest._diagnosis.rows import Row
 from disttest._protocol import events
 from disttest._protocol.calls import Call, Site
@@ -198,6 +198,48 @@ class CollectionDifference(Cause):
 
 
 @dataclasses.dataclass(frozen=True)
+class BufferRace(Cause):
+    """A use of a buffer while an asynchronous call has it."""
+
+    race: events.Raced
+
+
+@dataclasses.dataclass(frozen=True)
+class WrongLayout(Cause):
+    """A layout that makes the backend move the wrong elements."""
+
+    odd: LaidOut
+    other: LaidOut | None
+    """What it meets; None if it is wrong whatever it meets."""
+    rows: Sequence[Row]
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplicaMismatch(Cause):
+    """A replicated parameter that differs between ranks after an optimizer's step."""
+
+    name: str
+    step: int
+    usual: tuple[int, ...]
+    stepped_alone: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class SwappedCalls(Cause):
+    """Two calls that the ranks make in opposite orders."""
+
+    rows: Sequence[Row]
+
+
+@dataclasses.dataclass(frozen=True)
+class WrongModule(Cause):
+    """A call of FSDP2's that the ranks make for different modules."""
+
+    matched: MatchedCalls
+    rows: Sequence[Row]
+
+
+@dataclasses.dataclass(frozen=True)
 class Doubt(Cause):
     """A use of collectives that is a warning, unless a filter makes it an error."""
 
@@ -221,3 +263,10 @@ class SkippedNewGroup(Doubt):
     """A new_group that some ranks did not call, and that no other one followed."""
 
     call: Call
+
+
+@dataclasses.dataclass(frozen=True)
+class DifferentLines(Doubt):
+    """A reduction that the ranks call from different lines."""
+
+    rows: Sequence[Row]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from typing import Protocol
 
@@ -12,6 +13,9 @@ from disttest._protocol.journal import DESCRIPTIONS_KEPT, SOURCE_BITS, Entry, Jo
 # So many of a rank's last calls stay although they have met their partners: for reports, and
 # because a later entry may yet refer to them.
 RECENT_CALLS = 1024
+
+# By kind, so that many harmless ones cannot crowd out a mismatch.
+_Oddities = dict[int, set[tuple[int, ...]]]
 
 
 class JournalReader(Protocol):
@@ -79,22 +83,22 @@ class CallHistory:
         """Does its work only once the history has doubled, so the cost of a call is constant."""
         if len(self) <= 2 * max(self._kept, 2 * RECENT_CALLS * len(self._calls)):
             return
-        oddities: set[tuple[Call, ...]] = set()
+        oddities: _Oddities = collections.defaultdict(set)
         for matched in self.matching().matches:
             if self._is_settled(matched, oddities):
                 for part in matched.parts:
                     del self._calls[part.rank][part.position]
         self._kept, self._matching = len(self), None
 
-    def _is_settled(self, matched: MatchedCalls, oddities: set[tuple[Call, ...]]) -> bool:
+    def _is_settled(self, matched: MatchedCalls, oddities: _Oddities) -> bool:
         if matched.absent or matched.awaits_source:
             return False
         if any(part.ordinal > self._counts[part.rank] - RECENT_CALLS for part in matched.parts):
             return False
-        if matched.is_odd and len(oddities) < RECENT_CALLS:
-            calls = tuple(part.call for part in matched.parts)
-            if calls not in oddities:  # A report needs only the first of each kind.
-                oddities.add(calls)
+        if (kind := matched.oddity) and len(oddities[kind]) < RECENT_CALLS:
+            calls = tuple(id(part.call) for part in matched.parts)
+            if calls not in oddities[kind]:  # A report needs only the first of those alike.
+                oddities[kind].add(calls)
                 return False
         return True
 

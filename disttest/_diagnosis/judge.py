@@ -9,7 +9,14 @@ from collections.abc import Callable, Sequence
 from disttest import errors
 from disttest._diagnosis import causes, rows
 from disttest._diagnosis.causes import Cause
-from disttest._diagnosis.findings import collectives, divergence, failures, hangs, out_of_step
+from disttest._diagnosis.findings import (
+    collectives,
+    divergence,
+    failures,
+    hangs,
+    out_of_step,
+    silent,
+)
 from disttest._diagnosis.matching import Matching
 from disttest._diagnosis.records import Deadlocked, Halt, Interrupted, RankRecord, Rules
 from disttest._diagnosis.verdict import Outcome, Verdict
@@ -37,7 +44,10 @@ class _Evidence:
     @functools.cached_property
     def doubts(self) -> list[causes.Doubt]:
         is_checked = self.rules.check_collectives and not self.rules.ends_gang
-        return list(collectives.doubts(self.records, self.matching)) if is_checked else []
+        found = list(collectives.doubts(self.records, self.matching)) if is_checked else []
+        if is_checked and self.rules.sanitize:
+            found.extend(silent.doubtful_partners(self.records, self.matching))
+        return found
 
     @property
     def all_skipped(self) -> bool:
@@ -136,6 +146,20 @@ def _omissions(evidence: _Evidence, found: list[Cause]) -> list[Cause]:
     return found
 
 
+def _corruption(evidence: _Evidence, found: list[Cause]) -> list[Cause]:
+    """Wrong data explains a failed assertion, but not a hang, a death or calls out of step."""
+    records, matching, rules = evidence.records, evidence.matching, evidence.rules
+    if not rules.check_collectives:
+        return found
+    wrong: list[Cause | None] = [*silent.races(records), silent.wrong_layout(records, matching)]
+    is_in_step = not (matching.mismatch or matching.incomplete)
+    if rules.sanitize and is_in_step and not any(each.saw_error for each in records):
+        wrong += [silent.wrong_partners(records, matching), silent.diverged_replicas(records)]
+    if found and not isinstance(found[0], causes.Exceptions):
+        return [*found, *filter(None, wrong)]
+    return [*filter(None, wrong), *found]
+
+
 def _doubts_made_errors(evidence: _Evidence, found: list[Cause]) -> list[Cause]:
     is_error = evidence.rules.is_error
     if found or is_error is None:
@@ -186,6 +210,7 @@ _PASSES: tuple[Callable[[_Evidence, list[Cause]], list[Cause]], ...] = (
     _mismatch,
     _halt,
     _omissions,
+    _corruption,
     _doubts_made_errors,
     _rejected_reports,
     _excuse_broken_gang,

@@ -8,9 +8,9 @@ import enum
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from disttest._protocol.calls import Call, Family, Group
+from disttest._protocol.calls import Call, Family, Group, Layout
 
 
 class Aspect(enum.Enum):
@@ -46,6 +46,18 @@ class IssuedCall:
     dropped: bool = False
 
 
+class LaidOut(NamedTuple):
+    """One tensor of a call, and the rank's part that it belongs to."""
+
+    part: IssuedCall
+    layout: Layout | None
+    """None for a contiguous one."""
+
+    @property
+    def order(self) -> tuple[tuple[int, int], ...] | None:
+        return self.layout.order if self.layout else ()
+
+
 @dataclasses.dataclass(slots=True, eq=False)
 class MatchedCalls:
     """The calls that make one collective, or one send with its receive."""
@@ -74,9 +86,31 @@ class MatchedCalls:
         return even and alike and len({call.shapes for call in calls}) > 1
 
     @property
-    def is_odd(self) -> bool:
-        """Whether a report might speak of it, although every rank came."""
-        return bool(self.disagreement or self.call.group_destroyed or self.differs_in_shape)
+    def differs_in_origin(self) -> bool:
+        """Whether the ranks came to a collective by different lines, or for different modules."""
+        first = self.call
+        return not first.point_to_point and any(
+            part.call is not first
+            and (part.call.chain, part.call.subject) != (first.chain, first.subject)
+            for part in self.parts
+        )
+
+    @property
+    def oddity(self) -> int:
+        """A number for the kind of thing that a report might say of it, or else 0."""
+        if self.disagreement or self.call.group_destroyed or self.wrong_lane():
+            return 1
+        return 2 if self.differs_in_shape else 3 if self.differs_in_origin else 0
+
+    def wrong_lane(self) -> list[LaidOut]:
+        """Tensors that meet each other, but whose elements do not travel in one order."""
+        lanes = {layout.lane for part in self.parts for layout in part.call.layouts}
+        for lane in sorted(lanes):
+            tensors = [each for part in self.parts for each in _in_lane(part, lane)]
+            orders = {each.order for each in tensors}
+            if None in orders or len(orders) > 1:
+                return tensors
+        return []
 
     def wrong_splits(self) -> Iterator[tuple[IssuedCall, IssuedCall]]:
         """Each sender and receiver of an all_to_all that disagree on what passes between them."""
@@ -137,6 +171,15 @@ class Matching:
 
 def _lists() -> dict[Any, list[IssuedCall]]:
     return collections.defaultdict(list)
+
+
+def _in_lane(part: IssuedCall, lane: int) -> list[LaidOut]:
+    call = part.call
+    if call.layouts:
+        return [LaidOut(part, layout) for layout in call.layouts if layout.lane == lane]
+    receiver = call.group.members[lane : lane + 1] if call.group else ()
+    is_aside = call.family == Family.SCATTER and part.rank not in (call.root, *receiver)
+    return [] if is_aside else [LaidOut(part, None)]
 
 
 def _are_one(calls: Sequence[Call]) -> bool:

@@ -8,6 +8,7 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
+from disttest._config.process_context import SKEW_SECONDS
 from disttest._protocol import events
 from disttest._protocol.events import FaultKind, Origin
 
@@ -57,6 +58,9 @@ class RankRecord:
     expects_failure: events.ExpectsFailure | None = None
     planned: list[events.Fault] = dataclasses.field(default_factory=list)
     fired: list[events.Fault] = dataclasses.field(default_factory=list)
+    races: list[events.Raced] = dataclasses.field(default_factory=list)
+    steps: list[events.Stepped] = dataclasses.field(default_factory=list)
+    may_have_averaged: bool = False
     reply: events.ProbeReply | None = None
     earlier_reply: events.ProbeReply | None = None
     unresponsive: bool = False
@@ -148,6 +152,7 @@ class Rules:
     timeout: float = 0
     timeout_source: str = "--case-timeout or the marker's `timeout`"
     check_collectives: bool = True
+    sanitize: bool = False
     is_error: Callable[[Any], bool] | None = None
     """Tells the doubts that the user's warning filters make failures."""
     may_retry: bool = False
@@ -161,6 +166,11 @@ class Rules:
     """For a torch test case that declares one."""
     allows_any_exit: bool = False
     single_process: bool = False
+
+    @property
+    def deadline(self) -> float:
+        """The time for which a rank is held back does not count against the test."""
+        return self.timeout + SKEW_SECONDS * self.sanitize
 
     def allows_exit(self, code: int) -> bool:
         is_due = self.ends_by_exit and code == 0

@@ -1,4 +1,4 @@
-"""Every use of a private torch API. Where one is missing, diagnosis is lost but tests still run."""
+"""The private APIs of torch.distributed. Where one is missing, diagnosis is lost but tests run."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _API_CHANGED = (AttributeError, ImportError, KeyError, RuntimeError, TypeError, 
 _libraries: list[object] = []  # A library takes its kernels with it when it is collected.
 
 
-def _or_none(function: Callable[_P, _R]) -> Callable[_P, _R | None]:
+def or_none(function: Callable[_P, _R]) -> Callable[_P, _R | None]:
     @functools.wraps(function)
     def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _R | None:
         try:
@@ -59,7 +59,7 @@ class Operator:
     unbox_work: Callable[[Any], dist.Work]
 
 
-@_or_none
+@or_none
 def find_operator(name: str) -> Operator:
     overload = getattr(torch.ops.c10d, name).default
     arguments = overload._schema.arguments
@@ -74,7 +74,7 @@ def find_operator(name: str) -> Operator:
     )
 
 
-@_or_none
+@or_none
 def interpose(operator: Operator, kernel: Callable[..., Any]) -> bool:
     """Calls `kernel(key_set, *arguments)` just above the backend's own kernel."""
     hide_from_compiler(kernel.__code__)
@@ -84,7 +84,7 @@ def interpose(operator: Operator, kernel: Callable[..., Any]) -> bool:
     return True
 
 
-@_or_none
+@or_none
 def operator_names() -> list[str]:
     names = torch._C._dispatch_get_all_op_names()
     return [name.removeprefix("c10d::") for name in names if name.startswith("c10d::")]
@@ -97,7 +97,7 @@ def hide_from_compiler(code: CodeType) -> None:
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
-@_or_none
+@or_none
 def wrap_method(class_name: str, name: str, wrap: Callable[[Any], Any]) -> CodeType:
     """Returns the wrapper's code, by which a thread can be found in it."""
     owner = getattr(torch._C if class_name == "Future" else torch._C._distributed_c10d, class_name)
@@ -110,14 +110,14 @@ def wrap_method(class_name: str, name: str, wrap: Callable[[Any], Any]) -> CodeT
     return code
 
 
-@_or_none
+@or_none
 def wrap_group_naming(wrap: Callable[[Any], Any]) -> bool:
     """Wraps the function of (ranks, is hashed) that each rank calls for each group that is made."""
     c10d._process_group_name = wrap(c10d._process_group_name)
     return True
 
 
-@_or_none
+@or_none
 def wrap_group_hashing(wrap: Callable[[Any], Any]) -> bool:
     """Wraps the function that names a group whose members make it by themselves."""
     c10d._hash_ranks_to_str = wrap(c10d._hash_ranks_to_str)
@@ -135,7 +135,7 @@ def groups_hidden(groups: Iterable[object]) -> Iterator[None]:
         names.update(hidden)
 
 
-@_or_none
+@or_none
 def group_of_backend(backend: object) -> tuple[dist.ProcessGroup, str] | None:
     """The group that has this backend object, and the type of device that it serves."""
     groups: list[Any] = list(c10d._world.pg_map)
@@ -146,7 +146,7 @@ def group_of_backend(backend: object) -> tuple[dist.ProcessGroup, str] | None:
     return None
 
 
-@_or_none
+@or_none
 def source_of(work: Any) -> int:
     """Within its group, the rank that a finished receive has heard from."""
     return int(work._source_rank())
@@ -161,7 +161,7 @@ def reduce_op_name(number: int) -> str:
     return str(kinds(number).name)
 
 
-@_or_none
+@or_none
 def group_backend(group: dist.ProcessGroup, device_type: str) -> str:
     pairs = [pair.partition(":") for pair in c10d._world.pg_backend_config[group].split(",")]
     return {device: backend for device, _, backend in pairs}[device_type]
@@ -175,7 +175,7 @@ def is_coalescing() -> bool:
     return bool(getattr(getattr(c10d, "_world", None), "pg_coalesce_state", ()))
 
 
-@_or_none
+@or_none
 def group_timeouts() -> dict[str, float]:
     return {
         name: _timeout_of(group) or float("inf")
@@ -183,14 +183,14 @@ def group_timeouts() -> dict[str, float]:
     }
 
 
-@_or_none
+@or_none
 def _timeout_of(group: Any) -> float:
     backends = [group._get_backend(device) for device in group._device_types]
     unwrapped = [getattr(backend, "wrapped_pg", backend) for backend in backends]
     return float(min(backend.options._timeout.total_seconds() for backend in unwrapped))
 
 
-@_or_none
+@or_none
 def group_in_creation(frame: FrameType) -> tuple[str, tuple[int, ...], int, float] | None:
     """Name, members (none for the default group), size and timeout, if the frame is making one."""
     while frame.f_code is not c10d._new_process_group_helper.__code__:
@@ -203,7 +203,7 @@ def group_in_creation(frame: FrameType) -> tuple[str, tuple[int, ...], int, floa
     return names["group_name"], members, names["group_size"], names["timeout"].total_seconds()
 
 
-@_or_none
+@or_none
 def current_stream(tensor: torch.Tensor) -> int:
     """The public way builds an object, which takes as long as a small NCCL call."""
     return torch._C._cuda_getCurrentRawStream(tensor.get_device())
@@ -222,12 +222,12 @@ def may_wait_natively(path: str) -> bool:
     return path.endswith(_NATIVE_WAIT_FILES)
 
 
-@_or_none
+@or_none
 def rpc_is_running() -> bool:
     return bool(torch._C._distributed_rpc._is_current_rpc_agent_set())
 
 
-@_or_none
+@or_none
 def join_held_store(held_port: int) -> None:
     """Makes `env://` a client of the harness's store, and leaves a test's own port to the test."""
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]

@@ -78,6 +78,37 @@ class Splits(NamedTuple):
         return self.sizes[member] * self.row
 
 
+class Layout(NamedTuple):
+    """The order in which the backend moves the elements of one tensor of a call."""
+
+    lane: int
+    """The tensors of one lane, on whatever ranks, meet each other."""
+    order: tuple[tuple[int, int], ...] | None
+    """Runs of (count, step), innermost first; empty if contiguous; None if no order is right."""
+    role: str
+    strides: tuple[int, ...]
+
+
+class Subject(NamedTuple):
+    """The module that a call of FSDP2's is made for."""
+
+    name: str
+    """Within its root; empty for a root."""
+    kind: str
+    site: Site | None
+    """Where it was sharded."""
+    nth_there: int
+    in_test: tuple[int, int]
+    """The test in which it was sharded, and how many modules had been by then."""
+
+    def differs_from(self, other: Subject) -> bool:
+        if self.name and other.name:
+            return self.name != other.name
+        # Ranks may shard on lines of their own, or shard other modules too, but hardly both.
+        is_elsewhere = (self.site, self.nth_there) != (other.site, other.nth_there)
+        return is_elsewhere and self.in_test != other.in_test
+
+
 @dataclasses.dataclass(frozen=True)
 class Call:
     """One rank's part in an operation. Ranks are numbered as in the default group."""
@@ -114,6 +145,9 @@ class Call:
     handling: str | None = None
     """The exception in flight, if the call is in an `except` or `finally` block."""
     chain: Chain = ()
+    layouts: tuple[Layout, ...] = ()
+    """Empty if all the tensors are moved in their plain order."""
+    subject: Subject | None = None
 
     @property
     def on_stream(self) -> bool:

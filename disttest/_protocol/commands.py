@@ -83,6 +83,7 @@ class Start:
     held_port: int | None
     """The port of the store that the controller holds open for `env://`."""
     observes: bool
+    sanitizes: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +115,7 @@ class RunTest:
     check_collectives: bool
     xfail: Mapping[str, Any] | None
     """The arguments of a mark that a conftest put on this combination alone."""
+    seed_per_rank: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +128,7 @@ class RunTorchCase:
     method: str
     store_file: str
     keywords: Mapping[str, Any]
+    check_collectives: bool
 
 
 @dataclasses.dataclass(frozen=True)

@@ -150,6 +150,51 @@ class FaultFired:
 
 
 @dataclasses.dataclass(frozen=True)
+class Raced:
+    """A use of a buffer that belongs to a call in flight."""
+
+    site: Site | None
+    chain: Chain
+    by: str
+    """The operator or the collective that used it."""
+    writes: bool
+    call: Call
+    is_output: bool
+
+
+class ReplicaKey(NamedTuple):
+    """The name by which ranks know the same parameter."""
+
+    name: str
+    members: tuple[int, ...]
+    serial: tuple[int, int]
+    """The test in which it was first seen, and how many of that name had been by then."""
+
+
+class Digest(NamedTuple):
+    """The state of a replicated parameter after one of its steps."""
+
+    key: ReplicaKey
+    step: int
+    value: bytes
+    has_stepped_alone: bool
+    """DDP was told not to synchronise before some step."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Stepped:
+    """Word of an optimizer's step."""
+
+    site: Site | None
+    digests: tuple[Digest, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class MayHaveAveraged:
+    """Word that a collective followed an unsynchronised step, as it does in local SGD."""
+
+
+@dataclasses.dataclass(frozen=True)
 class WantsTerminal:
     """A debugger's request for the terminal."""
 

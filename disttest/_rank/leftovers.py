@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Generator, Sequence
 from types import FrameType
@@ -13,6 +16,7 @@ import pytest
 import torch.distributed as dist
 
 from disttest._platform import torch_private
+from disttest._platform.ownership import Owner, owner_of
 from disttest._rank import threads
 from disttest._rank.reach import Reach
 
@@ -31,6 +35,7 @@ class Leftovers:
         self._lasting: set[object] = set()
         self._held_by: dict[object, set[object]] = {}
         self._old_groups: list[object] = []
+        self._exit_handlers: set[object] = set()
         self._tests = 0
         self._names_groups_afresh = False
 
@@ -44,10 +49,19 @@ class Leftovers:
             return hash_ranks
 
         self._names_groups_afresh = bool(torch_private.wrap_group_hashing(wrap))
+        register: Any = atexit.register
+
+        @functools.wraps(register)
+        def register_and_note(handler: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if owner_of(sys._getframe(1).f_code.co_filename) is Owner.USER:
+                self._exit_handlers.add(object())
+            return register(handler, *args, **kwargs)
+
+        atexit.register = register_and_note
 
     def accept_all(self) -> None:
         """What is there now belongs to no test."""
-        self._lasting = _held()
+        self._lasting = self._held()
 
     def begin_test(self) -> None:
         self._tests += 1
@@ -66,7 +80,7 @@ class Leftovers:
             if isinstance(each, threading.Thread):
                 if self._is_at_work(each):
                     return True
-            elif each in (_RPC, _ALARM) or not self._names_groups_afresh:
+            elif each in (_RPC, _ALARM, *self._exit_handlers) or not self._names_groups_afresh:
                 return True
         return False
 
@@ -74,17 +88,17 @@ class Leftovers:
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
         if fixturedef.scope == "function":
             return (yield)
-        before = _held()
+        before = self._held()
         try:
             return (yield)
         finally:
-            self._held_by[fixturedef] = _held() - before
+            self._held_by[fixturedef] = self._held() - before
 
     def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
         self._held_by.pop(fixturedef, None)
 
     def _left(self) -> set[object]:
-        return _held().difference(self._lasting, *self._held_by.values())
+        return self._held().difference(self._lasting, *self._held_by.values())
 
     def _is_at_work(self, thread: threading.Thread) -> bool:
         """Python would wait for it at exit, or it is a daemon that may issue a call."""
@@ -98,11 +112,10 @@ class Leftovers:
         self._lasting.add(thread)  # So that it is not judged again after each test.
         return False
 
-
-def _held() -> set[object]:
-    things: set[object] = {*torch_private.live_groups(), *threading.enumerate()}
-    if torch_private.rpc_is_running():
-        things.add(_RPC)
-    if signal.getitimer(signal.ITIMER_REAL)[0]:
-        things.add(_ALARM)
-    return things
+    def _held(self) -> set[object]:
+        things = {*torch_private.live_groups(), *threading.enumerate(), *self._exit_handlers}
+        if torch_private.rpc_is_running():
+            things.add(_RPC)
+        if signal.getitimer(signal.ITIMER_REAL)[0]:
+            things.add(_ALARM)
+        return things

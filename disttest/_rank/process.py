@@ -61,6 +61,11 @@ class RankProcess:
         self._exit(status)
 
 
+def seed_of_rank(seed: int, rank: int) -> int:
+    """Not their sum, or runs with neighbouring seeds would share most of their ranks' numbers."""
+    return int(numpy.random.SeedSequence([seed, rank]).generate_state(1)[0])
+
+
 def seed_generators(seed: int) -> None:
     random.seed(seed)
     numpy.random.seed(seed % 2**32)

@@ -95,7 +95,9 @@ class Reach:
             self._modules.append(names)
             self._pending.extend(names[name] for name in self._names & names.keys())
 
-    def _follow_code(self, code: CodeType, global_names: dict[str, Any], is_running: bool = False) -> None:
+    def _follow_code(
+        self, code: CodeType, global_names: dict[str, Any], is_running: bool = False
+    ) -> None:
         """Python's own code gets to torch only by what it is given, so its names are skipped."""
         owner = owner_of(code.co_filename)
         package = _package(global_names.get("__name__"))

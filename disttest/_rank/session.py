@@ -22,6 +22,7 @@ from disttest._protocol.journal import Journal
 from disttest._rank import other_plugins
 from disttest._rank.abandonment import Abandonment
 from disttest._rank.birth import Birth
+from disttest._rank.checks.all_checks import AllChecks
 from disttest._rank.collection import LazyCollection
 from disttest._rank.debugger import Debugger
 from disttest._rank.ending import Ending
@@ -31,9 +32,8 @@ from disttest._rank.link import Link
 from disttest._rank.monitor import Monitor
 from disttest._rank.options import RankOptions
 from disttest._rank.outcomes import Outcomes
-from disttest._rank.process import RankProcess, seed_generators
+from disttest._rank.process import RankProcess, seed_generators, seed_of_rank
 from disttest._rank.torch_cases import TorchCaseWorker
-from disttest._rank.watch import interceptors
 from disttest._rank.watch.observer import Observer
 
 
@@ -55,6 +55,7 @@ class RankSession:
         os.close(birth.journal_fd)
         debugger = Debugger(link, order.rank)
         self._observer = Observer(journal, link.send, rank, order.size, order.scratch)
+        self._checks = AllChecks(self._observer, link.send, rank, order.size, order.seed)
         self._injector = Injector(rank, link.send, self._save_coverage)
         self._monitor = Monitor(self._observer, journal, link.send, Abandonment(link.send).request)
         self._outcomes = Outcomes(config, link, journal, debugger)
@@ -146,8 +147,8 @@ class RankSession:
                 self._run_test(command)
                 return self._look_for_leftovers()
             case commands.RunTorchCase():
-                self._observer.use(interceptors.check_peer)
-                return events.Finished(exit_code=self._torch_cases.run(command))
+                with self._checks.during_test(command.check_collectives):
+                    return events.Finished(exit_code=self._torch_cases.run(command))
             case commands.TearDown() if self._last_item is not None:
                 pytest_private.tear_down(self._last_item, None)
             case commands.TearDown():
@@ -172,6 +173,8 @@ class RankSession:
             torch.cuda.init()
         if start.observes:
             self._observer.install()
+        if start.observes and start.sanitizes:
+            self._checks.install_sanitizer()
         if start.torch_backend is not None:
             size = self._order.size
             store = dist.FileStore(str(start.store_file), size)
@@ -198,15 +201,16 @@ class RankSession:
         context = process_context.current
         self._outcomes.begin(item)
         self._leftovers.begin_test()
-        checks = [interceptors.check_peer] if command.check_collectives else []
-        self._observer.use(*checks, self._injector.intercept)
         if self._order.rank is not None:
             context.world = functools.cache(lambda: self._world(command))
             context.inject = self._injector.plan
             context.gang_retries = process_context.retry_policies(item)
-        seed_generators(self._order.seed)
+        rank, seed = self._order.rank, self._order.seed
+        context.seed = seed_of_rank(seed, rank) if command.seed_per_rank and rank else seed
+        seed_generators(context.seed)
         try:
-            item.ihook.pytest_runtest_protocol(item=item, nextitem=successor)
+            with self._checks.during_test(command.check_collectives, self._injector.intercept):
+                item.ihook.pytest_runtest_protocol(item=item, nextitem=successor)
         finally:
             self._injector.end_test()
             context.world = context.inject = None

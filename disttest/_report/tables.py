@@ -64,7 +64,7 @@ def _chains(rows: Sequence[Row]) -> list[str]:
     lines = [""]
     for chain, ranks in ranks_by_chain.items():
         lines.append(f"Call chain of {wording.ranks(ranks)}:")
-        lines.extend(f"  {frame.site} in {frame.function}" for frame in chain)
+        lines.extend(wording.chain(chain))
     return lines
 
 

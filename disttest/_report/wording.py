@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 
-from disttest._protocol.calls import NEW_GROUP_QUEUE, Call, Family, Group, Site
+from disttest._protocol.calls import NEW_GROUP_QUEUE, Call, Chain, Family, Group, Site
 
 _MOST_SHAPES = 3
 
@@ -63,6 +63,10 @@ def at(site: Site | None) -> str:
     if site is None:
         return ""
     return f" at {site}, via {site.via}" if site.via else f" at {site}"
+
+
+def chain(frames: Chain) -> list[str]:
+    return [f"  {frame.site} in {frame.function}" for frame in frames]
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -16,10 +16,11 @@ PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 def test_the_examples_pass(tmp_path):
     names = [
         *write_examples("writing-tests.md", tmp_path),
+        *write_examples("silent-bugs.md", tmp_path),
         *write_examples("../README.md", tmp_path),
     ]
     run = run_disttest(*names, cwd=tmp_path)
-    assert list(run.outcomes.values()) == ["passed"] * 5, run.output
+    assert list(run.outcomes.values()) == ["passed"] * 6, run.output
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/failures.md"])

@@ -14,7 +14,14 @@ def run():
     return run_disttest(SCENARIO, "--case-timeout=100", env={"HF_HUB_OFFLINE": 1})
 
 
-def test_correct_code_passes(run):
+@pytest.fixture(scope="module")
+def sanitized():
+    return run_disttest(SCENARIO, "--sanitize", "-k", "test_legal", env={"HF_HUB_OFFLINE": 1})
+
+
+@pytest.mark.parametrize("mode", ["run", "sanitized"])
+def test_correct_code_passes(request, mode):
+    run = request.getfixturevalue(mode)
     legal = {name: case for name, case in run.cases.items() if name.startswith("test_legal")}
     assert len(legal) == 3, run.output
     assert {name: case.text for name, case in legal.items() if case.outcome != "passed"} == {}

@@ -79,7 +79,8 @@ def test_a_gang_that_is_left_when_the_run_is_stopped_is_judged_too(tmp_path):
     )
     (tmp_path / "stopped_test.py").write_text(
         "import atexit, os\n"
-        "def test_first(world):\n    if world.rank: atexit.register(os.abort)\n"
+        "if os.environ['RANK'] == '1': atexit.register(os.abort)\n"
+        "def test_first(world): pass\n"
         "def test_never(): pass\n"
     )
     run = run_disttest(cwd=tmp_path)

@@ -18,7 +18,7 @@ from torch.distributed import get_process_group_ranks  # By name, or a test's mo
 from disttest._platform import frames, torch_private
 from disttest._platform.ownership import Owner, owner_of
 from disttest._protocol import events
-from disttest._protocol.calls import Call, Group
+from disttest._protocol.calls import Call, Group, Subject
 from disttest._protocol.journal import DESCRIPTIONS_KEPT
 from disttest._rank.watch.operators import Reader
 
@@ -35,6 +35,8 @@ class KnownCall(NamedTuple):
     tracks_work: bool
     must_be_waited: bool
     """Code outside torch made this asynchronous call, and so holds its handle."""
+    is_open_to_races: bool
+    """That code runs on while the backend has the buffers."""
     stray_peer: int | None = None
     """The peer of a send or receive, if the group has no such rank."""
     codes: tuple[CodeType, ...] = ()
@@ -53,6 +55,7 @@ class Catalogue:
     """The calls that this rank has described."""
 
     def __init__(self, send: Callable[[object], None], rank: int, size: int) -> None:
+        self.subject_of: Callable[[FrameType | None], Subject | None] | None = None
         self._send = send
         self._place = (rank, size)
         self._main_thread = threading.get_ident()
@@ -74,7 +77,9 @@ class Catalogue:
             return None
         stream = torch_private.current_stream(tensor) if tensor.is_cuda else None
         state = self._groups.get(group) or self._groups.setdefault(group, _GroupState())
+        subject = self.subject_of(caller) if self.subject_of else None
         key = (
+            subject,
             reader.key(args),
             stream,
             threading.get_ident() == self._main_thread,
@@ -84,7 +89,14 @@ class Catalogue:
         known = state.known.get(key)
         if known is None:
             call = reader.describe(args, self.identify(group, tensor.device.type))
-            call = dataclasses.replace(call, stream=stream, group_destroyed=state.destroyed)
+            is_gloo = call.group is not None and call.group.backend == "gloo"
+            call = dataclasses.replace(
+                call,
+                stream=stream,
+                group_destroyed=state.destroyed,
+                layouts=reader.read_layouts(args, group.rank(), group.size()) if is_gloo else (),
+                subject=subject,
+            )
             peer = reader.peer_in_group(args) if call.point_to_point else None
             known = state.known[key] = self.enter(call, caller)._replace(
                 stray_peer=None if peer is None or 0 <= peer < group.size() else peer,
@@ -122,11 +134,17 @@ class Catalogue:
             handling=_exception_in_flight(),
         )
         outer = next((each.path for each in places if not each.path.endswith(_C10D_WRAPPERS)), "<")
+        is_users = by_c10d and owner_of(outer) in _OUTSIDE_TORCH
+        waits_at_once = call.blocking or any(
+            each.path == path and each.function in ("send", "recv") for each in places[:4]
+        )
         return KnownCall(
             self._number_of(call),
             call,
             tracks_work=from_python and not (call.on_stream and call.blocking),
-            must_be_waited=by_c10d and owner_of(outer) in _OUTSIDE_TORCH and not call.on_stream,
+            must_be_waited=is_users and not call.on_stream,
+            is_open_to_races=is_users
+            and not (waits_at_once or call.on_stream or call.group is None),
         )
 
     def note_destroyed(self, group: dist.ProcessGroup) -> None:

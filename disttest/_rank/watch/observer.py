@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
@@ -35,10 +36,12 @@ class Observer:
     def __init__(
         self, journal: Journal, send: Callable[[object], None], rank: int, size: int, scratch: Path
     ) -> None:
+        self.find_caller: Callable[[FrameType | None], FrameType | None] = lambda frame: frame
+        """Looks past a check that has come between the caller and the dispatcher."""
         self._rank = rank
-        self._catalogue = Catalogue(send, rank, size)
+        self.catalogue = Catalogue(send, rank, size)
         self.recorder = Recorder(journal)
-        self.groups = GroupCreation(self._catalogue, journal, size)
+        self.groups = GroupCreation(self.catalogue, journal, size)
         self.stores = Stores(scratch)
         self._not_installed: list[str] = []
         self._unread: dict[str, None] = {}
@@ -60,7 +63,7 @@ class Observer:
         whole = {
             f"this torch does not let disttest watch {which}: {_UNSEEN}": not missed,
             f"disttest does not know c10d's {', '.join(unknown)}: {_UNSEEN}": not unknown,
-            _lacks("waits on handles", "deadlocks and calls that nothing waits for"): (
+            _lacks("waits on handles", "deadlocks, races and calls that nothing waits for"): (
                 self.recorder.install()
             ),
             _lacks("new_group", "different lists of ranks"): (
@@ -72,8 +75,11 @@ class Observer:
             ),
         }
         self._not_installed = [text for text, is_whole in whole.items() if not is_whole]
-        direct_calls.install(self._catalogue, self._issue_directly)
+        direct_calls.install(self.catalogue, self._issue_directly)
         os.register_at_fork(after_in_child=lambda: setattr(self.recorder, "is_active", False))
+
+    def note_missing(self, subject: str, findings: str) -> None:
+        self._not_installed.append(_lacks(subject, findings))
 
     def take_checks_off(self) -> tuple[str, ...]:
         """What could not be watched since the last call, each as a sentence."""
@@ -82,7 +88,7 @@ class Observer:
 
     def _kernel(self, reader: operators.Reader) -> Callable[..., Any]:
         operator, recorder = reader.operator, self.recorder
-        recognise = self._catalogue.recognise
+        recognise = self.catalogue.recognise
 
         def work_of(result: Any) -> object:
             return operator.unbox_work(result[-1] if type(result) is tuple else result)
@@ -93,7 +99,7 @@ class Observer:
             try:
                 if recorder.is_active:
                     group = operator.unbox_group(args[reader.group_index])
-                    known = recognise(reader, group, args, sys._getframe().f_back)
+                    known = recognise(reader, group, args, self.find_caller(sys._getframe().f_back))
             except Exception as error:
                 recorder.saw_error = True  # The journal has a gap now, so it must not be judged.
                 self._unread[
@@ -112,7 +118,7 @@ class Observer:
 
     def _watch_shutdown(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def shutdown(group: dist.ProcessGroup) -> Any:
-            self._catalogue.note_destroyed(group)
+            self.catalogue.note_destroyed(group)
             self.recorder.let_go()
             return original(group)
 

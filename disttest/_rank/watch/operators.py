@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from disttest._platform import torch_private
-from disttest._protocol.calls import Call, Family, Group, Splits
+from disttest._protocol.calls import Call, Family, Group, Layout, Splits
+from disttest._rank.watch import layouts
 
 _SCALARS = ("root_rank", "dst", "src", "tag", "async_op", "timeout")
 _SPLITS = ("output_split_sizes", "input_split_sizes")
@@ -76,6 +77,7 @@ class Reader:
         self._scalars = operator.itemgetter(*(index[name] for name in _SCALARS if name in index))
         self._splits = [index[name] for name in _SPLITS if name in index]
         self._is_all_to_all = meaning.family == Family.ALL_TO_ALL
+        self._minds_layout = found.name in layouts.SENSITIVE
         compared = meaning.compared
         self._also_compared = None if compared == meaning.shown else compared
 
@@ -96,6 +98,7 @@ class Reader:
             self._scalars(args),
             None if self._reduce_op_index is None else args[self._reduce_op_index].op(),
             self._is_all_to_all and self._split_key(args),
+            self._minds_layout and layouts.key(self.operator.name, args),
             *shapes,
         )
 
@@ -135,6 +138,11 @@ class Reader:
             timeout=milliseconds / 1000 if milliseconds > 0 else None,
             blocking=family not in (Family.SEND, Family.RECV) and not given.get("async_op", False),
         )
+
+    def read_layouts(self, args: tuple[Any, ...], member: int, size: int) -> tuple[Layout, ...]:
+        """Only for gloo on the CPU. For a GPU's tensors it works on copies, and NCCL refuses."""
+        is_minded = self._minds_layout and self.first_tensor(args).is_cpu
+        return layouts.describe(self.operator.name, args, member, size) if is_minded else ()
 
     def peer_in_group(self, args: tuple[Any, ...]) -> int | None:
         at = self._index.get("dst", self._index.get("src"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from disttest._platform import torch_private
 from disttest._protocol.calls import Call, Family
 from disttest._protocol.journal import SOURCE_BITS, Entry, Journal
+from disttest._rank.watch.futures import Futures
 from disttest._rank.watch.interceptors import Invocation, Proceed
 
 __tracebackhide__ = True
@@ -32,6 +34,11 @@ class Recorder:
     def __init__(self, journal: Journal) -> None:
         self.saw_error = False
         self.is_active = True
+        self.on_complete: Callable[[int, Call], None] = lambda position, call: None
+        """Told when the program learns that the call at that position is over."""
+        self.after_wait: Callable[[Call], None] = lambda call: None
+        self.follows_handles = False
+        self._futures = Futures()
         self._journal = journal
         # The handle that Python is about to be given is this very object, if it is kept alive.
         self._newest: dict[int, tuple[object, Issued]] = {}
@@ -39,7 +46,6 @@ class Recorder:
         self._unwaited: dict[int, Call] = {}
         self._cancellable: dict[int, object] = {}
         self._wait_codes: list[CodeType] = []
-        self._follows_handles = False
 
     def install(self) -> bool:
         """Returns whether waits can be followed."""
@@ -48,9 +54,10 @@ class Recorder:
         others = [
             torch_private.wrap_method("Work", "get_future", self._get_future),
             torch_private.wrap_method("Work", "is_completed", self._is_completed),
+            self._futures.install(),
         ]
-        self._follows_handles = all([*waits, *others])
-        return self._follows_handles
+        self.follows_handles = all([*waits, *others])
+        return self.follows_handles
 
     def intercept(self, proceed: Proceed, invocation: Invocation) -> Any:
         known = invocation.known
@@ -97,7 +104,7 @@ class Recorder:
     def _follow(self, work: object, issued: Issued, must_be_waited: bool) -> None:
         self._newest[threading.get_ident()] = (work, issued)
         call = issued.call
-        if call.blocking or not self._follows_handles:
+        if call.blocking or not self.follows_handles:
             return
         self._handles[work] = issued
         if must_be_waited:
@@ -126,11 +133,15 @@ class Recorder:
             issued = self._claim(handle) if self.is_active else None
             if issued and issued.call.on_stream:
                 self._journal.append(Entry.WAITED, issued.position)
+            if issued:  # Already now, since gloo copies some results within the wait.
+                self.on_complete(*issued)
             try:
                 result = original(handle, *args, **kwargs)
             except Exception:
                 self.saw_error = True
                 raise
+            if issued:
+                self.after_wait(issued.call)
             if issued and issued.call.peer is None and issued.call.point_to_point:
                 self._note_sender(handle, issued)
             return result
@@ -149,14 +160,15 @@ class Recorder:
             future = original(work)
             if issued := self._claim(work):
                 self._handles[future] = issued
+                self._futures.follow(future, functools.partial(self.on_complete, *issued))
             return future
 
         return get_future
 
     def _is_completed(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def is_completed(work: object) -> Any:
-            if completed := original(work):
-                self._claim(work)
+            if (completed := original(work)) and (issued := self._claim(work)):
+                self.on_complete(*issued)
             return completed
 
         return is_completed

@@ -1,7 +1,13 @@
 """The words for each kind of cause."""
 
 # Each of these registers its kinds with `describe`.
-from disttest._report.descriptions import collectives, divergence, failures, hangs  # noqa: F401
+from disttest._report.descriptions import (  # noqa: F401
+    collectives,
+    divergence,
+    failures,
+    hangs,
+    silent,
+)
 from disttest._report.descriptions.description import describe, headline
 
 __all__ = ["describe", "headline"]

@@ -43,7 +43,8 @@ def test_legal_lightning(world):
 def test_legal_accelerate_and_torchmetrics(world):
     accelerator = Accelerator(cpu=True)
     with accelerator.main_process_first():
-        model = accelerator.prepare(torch.nn.Linear(4, 1))
+        model = torch.nn.Linear(4, 1)
+    model = accelerator.prepare(model)
     accelerator.backward(model(torch.ones(2, 4)).sum())
     metric = torchmetrics.MeanMetric()
     metric.update(accelerator.gather(torch.tensor([float(world.rank)])))

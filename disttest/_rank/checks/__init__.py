@@ -1,0 +1,1 @@
+"""The checks in a rank for bugs that neither hang nor raise."""

@@ -1,0 +1,63 @@
+"""Turns a rank's checks on and off for each test."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from disttest._rank.checks.fsdp_modules import FsdpModules
+from disttest._rank.checks.races import Races, past_the_mode
+from disttest._rank.checks.replicas import Replicas
+from disttest._rank.checks.skew import Skew
+from disttest._rank.watch import interceptors
+from disttest._rank.watch.interceptors import Interceptor
+from disttest._rank.watch.observer import Observer
+
+
+class AllChecks:
+    """The checks of one rank, and their places in the chain of interceptors."""
+
+    def __init__(
+        self, observer: Observer, send: Callable[[object], None], rank: int, size: int, seed: int
+    ) -> None:
+        self._observer = observer
+        self._races = Races(rank, send)
+        self._replicas = Replicas(send, observer.catalogue.is_launchers_world)
+        self._fsdp = FsdpModules()
+        self._skew = Skew(rank, size, seed)
+        self._has_sanitizer = False
+        observer.recorder.on_complete = self._races.complete
+        observer.recorder.after_wait = self._skew.after
+        observer.find_caller = past_the_mode
+
+    def install_sanitizer(self) -> None:
+        """Before any import of the user's, which may already wrap a model."""
+        self._has_sanitizer = True
+        self._replicas.install()
+        if self._fsdp.install():
+            self._observer.catalogue.subject_of = self._fsdp.subject_of
+        else:
+            self._observer.note_missing("fully_shard", "ranks that gather different modules")
+
+    @contextlib.contextmanager
+    def during_test(self, check_collectives: bool, *last: Interceptor) -> Iterator[None]:
+        links: list[Interceptor] = []
+        if check_collectives:
+            links.append(interceptors.check_peer)
+        if check_collectives and self._observer.recorder.follows_handles:
+            links.append(self._races.intercept)
+        if self._has_sanitizer:
+            self._replicas.is_on = check_collectives
+            self._replicas.begin_test()
+            self._fsdp.begin_test()
+            links.append(self._replicas.intercept)
+        self._observer.use(*links, *last)
+        if self._has_sanitizer:
+            self._skew.begin_test()
+        try:
+            yield
+        finally:
+            self._skew.end_test()
+            self._races.end_test()
+            self._replicas.is_on = False
+            self._observer.use(*([interceptors.check_peer] if check_collectives else []))

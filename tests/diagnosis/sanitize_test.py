@@ -1,0 +1,111 @@
+"""What --sanitize and --seed-per-rank find, and what they must leave alone."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tests.support.runs import ROOT, marked_line, run_disttest
+
+SCENARIO = Path(__file__).parent / "scenarios" / "sanitized.py"
+SEEDS = SCENARIO.with_name("seeds.py")
+
+
+@pytest.fixture(scope="module")
+def run():
+    return run_disttest(SCENARIO, "--sanitize", "--world-size=3")
+
+
+@pytest.mark.parametrize(
+    ("test", "rank", "words"),
+    [
+        (
+            "one_rank_changes_a_gradient",
+            0,
+            "2.bias differs from its replica on ranks 1-2 after step 2",
+        ),
+        (
+            "hybrid_sharding_with_a_rate_of_its_own",
+            1,
+            "0.weight differs from its replica on ranks 0, 2",
+        ),
+    ],
+)
+def test_a_diverged_replica_is_named_with_its_step_and_rank(run, test, rank, words):
+    line = run[f"test_bug_{test}"].first_line
+    assert line.startswith(f"rank {rank}: ReplicaMismatch"), run.output
+    assert f"{marked_line(SCENARIO, 'train', 'step')}: {words}" in line
+
+
+def test_two_lines_in_opposite_orders_fail(run):
+    case = run["test_bug_opposite_orders"]
+    assert case.first_line.startswith("rank 1: InvalidArgument")
+    assert f"{marked_line(SCENARIO, 'share_count', 'count')} before " in case.first_line
+    assert f"{marked_line(SCENARIO, 'share_loss', 'loss')}, and ranks 0, 2" in case.first_line
+    assert "Rerun: disttest --world-size=3 --sanitize" in case.text
+
+
+def test_ranks_that_gather_different_modules_fail(run):
+    line = run["test_bug_different_experts"].first_line
+    assert line.startswith("rank 2: InvalidArgument")
+    assert line.endswith("is for right here, but for left on ranks 0-1")
+
+
+def test_a_reduction_from_different_lines_is_only_a_warning(run):
+    assert run["test_doubt_different_lines"].outcome == "passed"
+    assert run.output.count("CollectiveWarning: ") == 1
+    assert "CollectiveWarning: all_reduce pairs up calls from different lines" in run.output
+
+
+def test_legal_training_passes(run):
+    legal = {name: case for name, case in run.cases.items() if name.startswith("test_legal")}
+    assert len(legal) == 16
+    assert {name: case.text for name, case in legal.items() if case.outcome != "passed"} == {}
+    assert "checks were off" not in run.output
+
+
+def test_generated_bugs_fail_and_their_twins_pass(tmp_path):
+    programs = runpy.run_path(str(ROOT / "benchmarks" / "silent_programs.py"))
+    source, due = programs["write"](len(programs["KINDS"]), seed=2)
+    (tmp_path / "generated_test.py").write_text(source, "utf-8")
+    run = run_disttest(tmp_path / "generated_test.py", env={"DISTTEST_SANITIZE": 1})
+    for name, finding in due.items():
+        # Skew only makes a missing barrier likely to show: a busy machine may undo it.
+        if not (finding and "missing_barrier" in name):
+            assert run[name].outcome == ("failed" if finding else "passed"), run[name].text
+            assert finding in run[name].first_line
+
+
+def readings(*options, **env):
+    run = run_disttest(SEEDS, *options, env={"PYTHONHASHSEED": "", **env})
+    assert run.code == 0, run.output
+    return {name.partition("[")[0]: case.properties for name, case in run.cases.items()}
+
+
+@pytest.fixture(scope="module")
+def seeded():
+    return readings("--sanitize")
+
+
+def test_ranks_have_hash_seeds_of_their_own_unless_the_user_set_one(seeded):
+    assert seeded["test_plain"]["distinct_hashes"] == "2"
+    assert readings("--sanitize", PYTHONHASHSEED="5")["test_plain"]["distinct_hashes"] == "1"
+
+
+def test_seeds_are_shared_unless_asked_for_and_always_reproducible(seeded):
+    again = readings("--sanitize", "--seed-per-rank")
+    assert (seeded["test_plain"]["distinct_draws"], again["test_plain"]["distinct_draws"]) == (
+        "1",
+        "2",
+    )
+    assert seeded["test_marked"] == again["test_marked"] == again["test_plain"]
+
+
+def test_the_seed_picks_the_rank_that_is_held_back_for_half_a_second_at_most(seeded):
+    assert seeded["test_pauses"]["held_back"] == "[0]"
+    assert readings("--sanitize", "--seed=1235")["test_pauses"]["held_back"] == "[1]"
+
+
+def test_the_checks_cannot_be_asked_for_without_the_observer():
+    run = run_disttest(SEEDS, "--sanitize", "--no-diagnosis")
+    assert (run.code, "leave out --no-diagnosis" in run.output) == (4, True)
