@@ -47,7 +47,8 @@ class Scheduler:
 
     def pytest_report_header(self) -> str | None:
         is_used = self._takes_all or self._options.any_given
-        return f"disttest: seed {self._options.seed}" if is_used else None
+        mode = ", sanitizing" if self._options.sanitize else ""
+        return f"disttest: seed {self._options.seed}{mode}" if is_used else None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:

@@ -59,7 +59,7 @@ def test_a_reduction_from_different_lines_is_only_a_warning(run):
 
 def test_legal_training_passes(run):
     legal = {name: case for name, case in run.cases.items() if name.startswith("test_legal")}
-    assert len(legal) == 16
+    assert len(legal) == 17
     assert {name: case.text for name, case in legal.items() if case.outcome != "passed"} == {}
     assert "checks were off" not in run.output
 

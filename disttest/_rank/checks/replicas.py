@@ -104,21 +104,23 @@ class Replicas:
     def _digests(self, parameters: list[torch.Tensor]) -> Iterator[events.Digest]:
         for parameter in parameters:
             known: _Replicated | None = self._known.get(parameter)
-            if known is None or len(known.key.members) < 2:
+            if known is None or not self._must_be_equal(known):
                 continue
-            if known.wrapper is not None:
-                wrapper = known.wrapper()
-                if (
-                    wrapper is not None
-                    and torch_training.may_let_replicas_differ(wrapper) is not False
-                ):
-                    continue
-                if wrapper is not None and not wrapper.require_forward_param_sync:
-                    # The last forward pass was under no_sync: a mistake, or local SGD.
-                    known.has_stepped_alone = self._awaits_average = True
+            wrapper = known.wrapper() if known.wrapper else None
+            if wrapper is not None and not wrapper.require_forward_param_sync:
+                # The last forward pass was under no_sync: a mistake, or local SGD.
+                known.has_stepped_alone = self._awaits_average = True
             known.steps += 1
             value = tensors.digest(tensors.local_part(parameter))
             yield events.Digest(known.key, known.steps, value, known.has_stepped_alone)
+
+    def _must_be_equal(self, known: _Replicated) -> bool:
+        if len(known.key.members) < 2 or known.wrapper is None:
+            return len(known.key.members) > 1
+        if (wrapper := known.wrapper()) is None:
+            # One that was dropped before its first step was meant to be used.
+            return not known.steps and known.key.serial[0] == self._tests
+        return torch_training.may_let_replicas_differ(wrapper) is False
 
 
 def _is_inside_another_step(optimizer: object) -> bool:

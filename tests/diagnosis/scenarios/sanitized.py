@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 
 import pytest
 import torch
@@ -125,6 +126,12 @@ def test_legal_accumulation_and_batch_norm():
         if step % 2:
             optimizer.step()
     disttest.assert_replicas_equal(model)
+
+
+def test_legal_training_alone_once_the_wrapper_is_gone():
+    train(DistributedDataParallel(model := network()))
+    gc.collect()
+    train(model)
 
 
 def test_legal_join(world):
