@@ -36,7 +36,9 @@ class Region:
         return cls(start, end, shape, strides, size, tensor.is_contiguous())
 
     def overlaps(self, other: Region) -> bool:
-        if max(self.start, other.start) >= min(self.end, other.end):
+        if self.start >= other.end or other.start >= self.end:
+            return False
+        if self.start == self.end or other.start == other.end:
             return False
         if self.is_solid and other.is_solid:
             return True

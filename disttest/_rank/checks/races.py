@@ -61,7 +61,8 @@ class Races:
         self._buffers: dict[_Shelf, dict[int, list[_Buffer]]] = {}
         self._in_flight: dict[int, tuple[Call, set[_Shelf]]] = {}
         self._reported: set[object] = set()
-        self._may_be_watching = False
+        self._callers: set[int] = set()
+        """The threads that have made such a call in this test. Only they are watched."""
         self._has_step_hook = False
 
     def intercept(self, proceed: Proceed, invocation: Invocation) -> Any:
@@ -74,7 +75,7 @@ class Races:
         result = proceed(invocation)
         if known.is_open_to_races and invocation.position is not None:
             with self._lock:
-                self._may_be_watching = True
+                self._callers.add(threading.get_ident())
                 for tensor, writes in used:
                     self._add(invocation.position, known.call, tensor, writes)
         self._adjust_watch()
@@ -82,7 +83,7 @@ class Races:
 
     def complete(self, position: int, call: Call) -> None:
         """The program now knows that the call is over."""
-        if not self._may_be_watching:
+        if not self._callers:
             return
         with self._lock:
             self._forget(position)
@@ -97,9 +98,9 @@ class Races:
             self._buffers.clear()
             self._in_flight.clear()
         self._reported.clear()
-        if self._may_be_watching:
+        if self._callers:
             self._adjust_watch()
-            self._may_be_watching = False
+            self._callers.clear()
 
     def check(self, tensor: torch.Tensor, writes: bool, by: str, is_partial: bool = False) -> None:
         for _, buffer, region in self._touched(tensor, inputs_too=writes):
@@ -138,20 +139,21 @@ class Races:
     def _add(self, position: int, call: Call, tensor: torch.Tensor, is_output: bool) -> None:
         if address := _address_of(tensor):
             storage = weakref.ref(tensor.untyped_storage())
-            by_position = self._buffers.setdefault((address, is_output), {})
-            earlier = next(iter(by_position), None)
+            shelf = (address, is_output)
             buffer = _Buffer(call, Region.of(tensor), is_output, storage)
-            by_position.setdefault(position, []).append(buffer)
-            self._in_flight.setdefault(position, (call, set()))[1].add((address, is_output))
-            if earlier is not None and not by_position[earlier][0].is_still_at(address):
-                self._forget(earlier)
+            for earlier, buffers in list(itertools.islice(self._buffers.get(shelf, {}).items(), 1)):
+                if not buffers[0].is_still_at(address):
+                    self._forget(earlier)
+            self._buffers.setdefault(shelf, {}).setdefault(position, []).append(buffer)
+            self._in_flight.setdefault(position, (call, set()))[1].add(shelf)
 
     def _forget(self, position: int) -> None:
         with self._lock:
             for shelf in self._in_flight.pop(position, (None, ()))[1]:
-                del self._buffers[shelf][position]
-                if not self._buffers[shelf]:
-                    del self._buffers[shelf]
+                # A future's finalizer can get here in the middle of any other change.
+                self._buffers.get(shelf, {}).pop(position, None)
+                if not self._buffers.get(shelf):
+                    self._buffers.pop(shelf, None)
 
     def _report(self, buffer: _Buffer, writes: bool, by: str) -> None:
         key = (id(buffer.call), *frames.chain_key(sys._getframe()))
@@ -164,8 +166,8 @@ class Races:
     def _adjust_watch(self) -> None:
         """Operators cost more while they are watched, so that lasts no longer than it must."""
         is_wanted = bool(self._buffers)
-        self._may_be_watching |= is_wanted
-        if threading.get_ident() not in self._mode.threads_inside:
+        thread = threading.get_ident()
+        if thread in self._callers and thread not in self._mode.threads_inside:
             torch_training.set_bottom_mode(self._mode, is_wanted)
         if is_wanted != (_DIRECT_READERS[0] in vars(torch.Tensor)):
             with self._lock:
