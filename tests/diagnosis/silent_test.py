@@ -43,7 +43,7 @@ def test_a_race_names_the_ranks_and_the_line(races, test, ranks, words):
 
 def test_what_only_looks_like_a_race_passes(races):
     legal = {name: case for name, case in races.cases.items() if name.startswith("test_legal")}
-    assert len(legal) == 22
+    assert len(legal) == 23
     assert {name: case.text for name, case in legal.items() if case.outcome != "passed"} == {}
 
 

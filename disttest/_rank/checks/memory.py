@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 import torch
 
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 # numpy may take exponential time over odd strides. Beyond this, the answer is no.
 _MOST_WORK = 100_000
 
@@ -59,7 +59,7 @@ class Region:
 
 def tensors_in(argument: object) -> Iterator[torch.Tensor]:
     """Those with memory of their own: in lists, and inside wrappers such as DTensor."""
-    if type(argument) in _PLAIN_TENSORS:
+    if type(argument) in PLAIN_TENSORS:
         tensor: Any = argument
         if tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested):
             yield tensor

@@ -7,7 +7,7 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -19,13 +19,14 @@ from disttest._platform import frames, torch_private, torch_training
 from disttest._protocol import events
 from disttest._protocol.calls import Call, Family
 from disttest._rank.checks import accesses
-from disttest._rank.checks.memory import Region, tensors_in
+from disttest._rank.checks.memory import PLAIN_TENSORS, Region, tensors_in
 from disttest._rank.watch.interceptors import Invocation, Proceed
 
 __tracebackhide__ = True
 
 # These read a tensor's memory without any operator.
 _DIRECT_READERS = ("tolist", "numpy", "__repr__", "__reduce_ex__")
+_NO_TENSORS = frozenset({int, float, bool, type(None), torch.dtype, torch.device, torch.layout})
 _FAMILIAR_NAMES = {"_local_scalar_dense": "item", "_to_copy": "to"}
 # A use is compared with only so many of the newest calls on its storage, to keep the cost linear.
 _MOST_CALLS_COMPARED = 256
@@ -75,6 +76,8 @@ class Races:
         result = proceed(invocation)
         if known.is_open_to_races and invocation.position is not None:
             with self._lock:
+                if not self._callers:  # Once a test, since it empties Python's caches of methods.
+                    self._set_direct_readers(True)
                 self._callers.add(threading.get_ident())
                 for tensor, writes in used:
                     self._add(invocation.position, known.call, tensor, writes)
@@ -100,6 +103,7 @@ class Races:
         self._reported.clear()
         if self._callers:
             self._adjust_watch()
+            self._set_direct_readers(False)
             self._callers.clear()
 
     def check(self, tensor: torch.Tensor, writes: bool, by: str, is_partial: bool = False) -> None:
@@ -108,9 +112,21 @@ class Races:
                 self._report(buffer, writes, by)
                 return
 
+    def may_touch(self, arguments: Iterable[Any]) -> bool:
+        """A quick first look, since it is taken at every operator."""
+        for each in arguments:
+            if type(each) in PLAIN_TENSORS:
+                address = _address_of(each)
+                if (address, True) in self._buffers or (address, False) in self._buffers:
+                    return True
+            elif type(each) is list:
+                if each and type(each[0]) is not int and self.may_touch(each):
+                    return True
+            elif type(each) not in _NO_TENSORS:
+                return True
+        return False
+
     def check_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if not self._buffers:
-            return
         name = operator.__name__.partition(".")[0]
         for use in accesses.uses_of(operator):
             argument = args[use.position] if use.position < len(args) else kwargs.get(use.name)
@@ -169,9 +185,6 @@ class Races:
         thread = threading.get_ident()
         if thread in self._callers and thread not in self._mode.threads_inside:
             torch_training.set_bottom_mode(self._mode, is_wanted)
-        if is_wanted != (_DIRECT_READERS[0] in vars(torch.Tensor)):
-            with self._lock:
-                self._set_direct_readers(bool(self._buffers))
         if is_wanted and not self._has_step_hook:
             # Autograd undoes a mode that a hook has set, so take it up again before the step.
             self._has_step_hook = True
@@ -192,7 +205,7 @@ class Races:
 
     def _checking(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling():
+            if not torch.compiler.is_compiling() and self._buffers:
                 for each in tensors_in(tensor):
                     self.check(each, False, name.strip("_").replace("reduce_ex", "pickle"))
             return original(tensor, *args, **kwargs)
@@ -229,7 +242,8 @@ class _EveryOperator(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if getattr(func, "namespace", "") != "c10d":
-            self._races.check_operator(func, args, kwargs)
+            if self._races.may_touch(args) or (kwargs and self._races.may_touch(kwargs.values())):
+                self._races.check_operator(func, args, kwargs)
             return func(*args, **kwargs)
         self.threads_inside.add(threading.get_ident())
         try:

@@ -189,6 +189,14 @@ def test_legal_compiled_code_beside_a_call():
     work.wait()
 
 
+def test_legal_compiled_code_that_reads_directly():
+    dist.all_reduce(torch.ones(4), async_op=True).wait()
+    compiled = torch.compile(
+        lambda x: torch.from_numpy(x.numpy() + 1), backend="eager", fullgraph=True
+    )
+    assert compiled(torch.zeros(2)).tolist() == [1, 1]
+
+
 def test_legal_call_that_outlives_the_users_own_mode():
     with FlopCounterMode(display=False) as counter:
         work = dist.all_reduce(torch.ones(4), async_op=True)
