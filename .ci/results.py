@@ -1,6 +1,6 @@
 """Gathers a CI run's JUnit files and counts them.
 
-results.py collect FOLDER          copies in the files that FOLDER/bazel.json names
+results.py collect FOLDER          copies in the files that Bazel's events, FOLDER/*.json, name
 results.py count FOLDER [STEP...]  prints the totals, given the steps that failed
 """
 
@@ -15,7 +15,8 @@ from xml.etree import ElementTree
 
 def collect(folder: Path) -> None:
     """Copies, since bazel-testlogs also holds older results and later steps write there."""
-    for number, line in enumerate((folder / "bazel.json").read_text("utf-8").splitlines()):
+    lines = [line for log in folder.glob("*.json") for line in log.read_text("utf-8").splitlines()]
+    for number, line in enumerate(lines):
         for output in json.loads(line).get("testResult", {}).get("testActionOutput", []):
             if output["name"] == "test.xml":
                 shutil.copyfile(unquote(urlparse(output["uri"]).path), folder / f"{number}.xml")

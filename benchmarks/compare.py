@@ -27,9 +27,9 @@ def _script(name: str) -> Callable[[int], Sequence[object]]:
     return lambda _: (sys.executable, PROGRAMS / name)
 
 
-def _torchrun(size: int) -> Sequence[object]:
+def torchrun(size: int, program: Path = PROGRAMS / "with_pytest.py") -> Sequence[object]:
     launch = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
-    tests = ("-m", "pytest", PROGRAMS / "with_pytest.py")
+    tests = ("-m", "pytest", program)
     return (sys.executable, *launch, f"--nproc-per-node={size}", *tests)
 
 
@@ -38,7 +38,7 @@ HARNESSES = (
     Harness(
         "disttest", lambda size: (*DISTTEST, f"--world-size={size}", PROGRAMS / "with_pytest.py")
     ),
-    Harness("torchrun -m pytest", _torchrun),
+    Harness("torchrun -m pytest", torchrun),
     Harness("MultiProcContinuousTest", _script("with_continuous_case.py")),
     Harness("MultiProcessTestCase", _script("with_per_test_case.py"), is_sampled=True),
     Harness("mp.spawn", _script("with_spawn.py"), is_sampled=True),

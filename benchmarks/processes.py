@@ -26,6 +26,10 @@ _VARIABLES = {
 }
 
 
+def environment(variables: Mapping[str, object]) -> dict[str, str]:
+    return os.environ | _VARIABLES | {name: str(value) for name, value in variables.items()}
+
+
 def run(
     command: Sequence[object],
     variables: Mapping[str, object],
@@ -34,13 +38,12 @@ def run(
     exit_codes: Sequence[int] = (0,),
 ) -> float:
     """Seconds; or with `weigh` the peak PSS in MiB, whose sampling would spoil a timing."""
-    environment = os.environ | _VARIABLES | {name: str(value) for name, value in variables.items()}
     arguments = list(map(str, command))
     peak = 0.0
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+b") as log:
         start = time.perf_counter()
         process = subprocess.Popen(
-            arguments, cwd=folder, env=environment, stdout=log, stderr=subprocess.STDOUT
+            arguments, cwd=folder, env=environment(variables), stdout=log, stderr=subprocess.STDOUT
         )
         while weigh and process.poll() is None:
             peak = max(peak, _weigh(psutil.Process(process.pid)))

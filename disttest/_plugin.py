@@ -16,16 +16,31 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(PLUGIN_PREFIX + option.name, **option.argparse_keywords)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    given = vars(early_config.known_args_namespace)
+    is_rank = early_config.pluginmanager.has_plugin(process_context.RANK_PLUGIN)
+    if given.get("disttest_join_job") and not (is_rank or given.get("help")):
+        from disttest._controller.hosts import roles
+
+        roles.take_part(early_config)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     try:
         options = Options.read(config.option)
     except ValueError as error:
         raise pytest.UsageError(error) from None
+    if options.watch:  # The command acts on its own --watch, and never passes it on.
+        raise pytest.UsageError(
+            "--disttest-watch cannot work once pytest has imported your code. Run `disttest "
+            "--watch` with the same paths, and keep the option out of pytest's configuration"
+        )
     process_context.current.seed = options.seed
     if options.accept:
         os.environ["EXPECTTEST_ACCEPT"] = "1"
     for line in (
-        "distributed(world_size, backend, min_world_size, timeout, fresh, init, phases, "
+        "distributed(world_size, backend, nodes, min_world_size, timeout, fresh, init, phases, "
         "check_collectives, own_gpus, sanitize, seed_per_rank): "
         "disttest runs this test on every rank of a process group",
         "single_process: disttest runs this test once, with no process group",
@@ -33,10 +48,12 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", line)
     if not config.pluginmanager.has_plugin(process_context.RANK_PLUGIN):
         from disttest._controller.scheduler import Scheduler
+        from disttest._report import dry_run_summary
         from disttest._report.summary import Summary
 
         config.pluginmanager.register(Scheduler(config, options), "disttest-scheduler")
         config.pluginmanager.register(Summary(), "disttest-summary")
+        config.pluginmanager.register(dry_run_summary.ResultLines(), dry_run_summary.PLUGIN)
 
 
 @pytest.fixture

@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import reprlib
 import sys
+from collections.abc import Callable
 
 from disttest._config import process_context
 from disttest._platform import frames
 from disttest._protocol.events import Fault, FaultKind
+from disttest._protocol.places import ranks_by_node
 from disttest.errors import ConfigurationError, InvalidArgument, RankOutOfBounds
 
-__all__ = ["delay", "freeze", "kill"]
+__all__ = ["delay", "freeze", "kill", "kill_node"]
 __tracebackhide__ = True
 
 _LONGEST_SLEEP = 1e9
@@ -24,6 +26,17 @@ _LONGEST_SLEEP = 1e9
 def kill(rank: int, *, at_collective: int | None = None) -> None:
     """Ends the rank with SIGKILL, so that its connections close."""
     _plan(FaultKind.KILL, rank, at_collective)
+
+
+def kill_node(node: int, *, at_collective: int | None = None) -> None:
+    """Ends each rank of the node, as `kill` does."""
+    _require_ranks("kill_node")
+    nodes = ranks_by_node(process_context.current.layout)
+    if type(node) is not int or not 0 <= node < len(nodes):
+        raise InvalidArgument("node", f"got {node!r}", f"a whole number from 0 to {len(nodes) - 1}")
+    # This rank's own turn comes last, since it may be its end.
+    for rank in sorted(nodes[node], key=lambda rank: rank == process_context.current.rank):
+        _plan(FaultKind.KILL, rank, at_collective)
 
 
 def freeze(rank: int, *, at_collective: int | None = None) -> None:
@@ -40,18 +53,22 @@ def delay(rank: int, seconds: float, *, at_collective: int | None = None) -> Non
     _plan(FaultKind.DELAY, rank, at_collective, seconds)
 
 
+def _require_ranks(name: str) -> Callable[[Fault], None]:
+    if (inject := process_context.current.inject) is None:
+        raise ConfigurationError(
+            f"faults.{name} works only in a test that runs on ranks: "
+            "give the test the `world` fixture"
+        )
+    return inject
+
+
 def _plan(
     kind: FaultKind,
     rank: int,
     at_collective: int | None,
     seconds: float = 0,
 ) -> None:
-    inject = process_context.current.inject
-    if inject is None:
-        raise ConfigurationError(
-            f"faults.{kind.value} works only in a test that runs on ranks: "
-            "give the test the `world` fixture"
-        )
+    inject = _require_ranks(kind.value)
     size = len(process_context.current.rank_pids)
     if type(rank) is not int:
         raise InvalidArgument("rank", f"got {rank!r}", "one rank, as a whole number")

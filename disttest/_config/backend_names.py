@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+NCCL_SIM = "nccl_sim"
+DRY_RUN = "dry_run"
+# torch 2.14 has three more implementations, which it registers only when they are first used.
+NCCL_NAMES = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
+
 
 def canonical(backend: str) -> str:
     """torch reads a backend's name in any letter case, and so everything here does."""
@@ -18,4 +23,12 @@ def parts(backend: str) -> list[str]:
 
 
 def uses_gpus(backend: str) -> bool:
-    return backend.lower() in ("nccl", "gloo_cuda") or "cuda:" in backend.lower()
+    return backend.lower() in (*NCCL_NAMES, "gloo_cuda") or "cuda:" in backend.lower()
+
+
+def uses_nccl(backend: str) -> bool:
+    return any(part in NCCL_NAMES for part in parts(backend))
+
+
+def simulates_nccl(backend: str) -> bool:
+    return NCCL_SIM in parts(backend)

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
+
+# Set by the main program of a dist_py_test, which alone can tell them from the target's own.
+TEST_ARGS_VARIABLE = "DISTTEST_TEST_ARGS"
 
 # Only the launcher may act on these: a test runner nested in a rank would act on them again.
 LAUNCHER_ONLY_VARIABLES = (
@@ -20,6 +24,7 @@ LAUNCHER_ONLY_VARIABLES = (
     "TEST_WARNINGS_OUTPUT_FILE",
     "TEST_TIMEOUT",
     "TEST_TARGET",
+    TEST_ARGS_VARIABLE,
 )
 
 
@@ -28,6 +33,8 @@ class BazelEnvironment:
     """Bazel's side of the test protocol. Outside Bazel every field has its default."""
 
     target: str | None = None
+    test_args: tuple[str, ...] = ()
+    """What the user added with --test_arg, or after the `--` of `bazel run`."""
     shard_count: int = 1
     shard_index: int = 0
     shard_status_file: Path | None = None
@@ -67,6 +74,7 @@ class BazelEnvironment:
         seed = number("TEST_RANDOM_SEED")
         environment = cls(
             target=text("TEST_TARGET"),
+            test_args=tuple(shlex.split(text(TEST_ARGS_VARIABLE) or "")),
             shard_count=number("TEST_TOTAL_SHARDS") or 1,
             shard_index=number("TEST_SHARD_INDEX") or 0,
             shard_status_file=path("TEST_SHARD_STATUS_FILE"),
@@ -94,7 +102,7 @@ class BazelEnvironment:
         return environment
 
     def warn(self, text: str) -> None:
-        """Bazel shows this beside the target's result."""
+        """Becomes the target's test.warnings, which build events name but the console lacks."""
         if self.warnings_file is not None:
             with self.warnings_file.open("a", encoding="utf-8", errors="replace") as file:
                 print(text, file=file)

@@ -6,7 +6,11 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 
+from disttest._protocol.places import Place
+
 LOOPBACK = "127.0.0.1"
+RUN_ID = "disttest"
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
 AGENT_STORE_VARIABLE = "TORCHELASTIC_USE_AGENT_STORE"
 
 _RANK_VARIABLES = frozenset(
@@ -29,9 +33,7 @@ _DEFAULTS = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "TP_SOCKET_IFNAME": "lo",
+    **dict.fromkeys(INTERFACE_VARIABLES, "lo"),
 }
 
 
@@ -45,14 +47,35 @@ def prepare_for_torch() -> None:
         os.environ.setdefault(name, threads if name.endswith("_THREADS") else value)
 
 
-def rank_variables(rank: int, size: int, port: int) -> dict[str, str]:
-    return {
-        "RANK": str(rank),
-        "LOCAL_RANK": str(rank),
-        "WORLD_SIZE": str(size),
-        "LOCAL_WORLD_SIZE": str(size),
-        "MASTER_ADDR": LOOPBACK,
+def rank_variables(place: Place, port: int, address: str = LOOPBACK) -> dict[str, str]:
+    """Those that torchrun would set."""
+    rank, size = str(place.rank), str(place.size)
+    # By this one Lightning changes how it starts, which tests for one node are not written for.
+    run_id = {"TORCHELASTIC_RUN_ID": RUN_ID} if len(place.layout) > 1 else {}
+    return run_id | {
+        "RANK": rank,
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": str(place.local_rank),
+        "LOCAL_WORLD_SIZE": str(place.local_size),
+        "GROUP_RANK": str(place.node),
+        "GROUP_WORLD_SIZE": str(len(place.layout)),
+        "ROLE_NAME": "default",
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": size,
+        "MASTER_ADDR": address,
         "MASTER_PORT": str(port),
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+    }
+
+
+def slurm_variables(place: Place) -> dict[str, str]:
+    """A host's ranks are all forked by its first task, and must not all pass for that one."""
+    return {
+        "SLURM_PROCID": str(place.rank),
+        "SLURM_LOCALID": str(place.local_rank),
+        "SLURM_NTASKS": str(place.size),
+        "SLURM_NTASKS_PER_NODE": str(place.local_size),
     }
 
 

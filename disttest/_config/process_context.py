@@ -38,6 +38,13 @@ class World:
     """An empty folder for this test, shared by all ranks."""
     phase: int = 0
     """Which of the marker's `phases` is running."""
+    node: int = 0
+    nodes: int = 1
+    local_rank: int = 0
+    """This rank's number among those of its node."""
+    local_size: int = 1
+    node_tmp_path: Path = Path()
+    """An empty folder for this test, shared by the ranks of this node only."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,6 +69,8 @@ class ProcessContext:
     """Set for a rank's whole life; None in the controller and in a single_process test."""
     rank_pids: tuple[int, ...] = ()
     """The process ids of this rank's gang, in rank order."""
+    layout: tuple[int, ...] = ()
+    """How many of them are on each node."""
     world: Callable[[], World] | None = None
     """Gives the World of the running test; None outside a test on ranks."""
     gang_retries: tuple[RetryPolicy, ...] = ()

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from disttest._config import process_context
+from disttest._config import backend_names, process_context
 from disttest._config.options import Options
 from disttest._controller import doubts, expansion, torch_classes
+from disttest._controller.dry_run.run import DryRun
 from disttest._controller.gang import Gang
 from disttest._controller.gang_spec import GangSpec
 from disttest._controller.lookahead import Lookahead, can_share_gang
@@ -22,7 +23,7 @@ from disttest._controller.retries import Tries
 from disttest._diagnosis import causes
 from disttest._diagnosis.records import Rules
 from disttest._diagnosis.verdict import Outcome, Verdict
-from disttest._platform.scratch import remove_tree
+from disttest._platform.gpu import placement
 from disttest._protocol import commands
 from disttest._protocol.events import Health
 from disttest._report.descriptions import headline
@@ -96,7 +97,9 @@ class Attempts:
         self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead, tries: Tries
     ) -> Result:
         plan = item.stash[PLAN]
-        shared_folder = self._pool.new_path("test")
+        if plan.spec.backend == backend_names.DRY_RUN and plan.spec.has_rank_variables:
+            return self._run_dry(item, tries)
+        shared_folder = self._pool.new_test_folder()
         for phase, spec in enumerate(plan.specs):
             gang = self._preparation.gang_for(spec, item, lookahead)
             if isinstance(gang, Obstacle):
@@ -107,23 +110,30 @@ class Attempts:
             following = (
                 _key(successor) if successor and self._can_go_on_to(plan, successor) else None
             )
-            command = commands.RunTest(
-                _key(item),
-                following,
-                shared_folder,
-                phase,
-                plan.check_collectives,
-                plan.xfail,
-                plan.seed_per_rank,
-            )
+            command = _run_command(item, phase, shared_folder, following)
             rules = Rules(timeout=plan.timeout, check_collectives=plan.check_collectives)
             result = self._run_step(item, gang, command, rules, following is not None, tries)
             if not _may_go_to_next_phase(result):
                 if plan.phases:
                     result.notes.append(f"this was phase {phase}, on {spec.size} ranks")
                 break
-        if shared_folder.exists():
-            remove_tree(shared_folder)
+        self._pool.remove_test_folder(shared_folder)
+        return result
+
+    def _run_dry(self, item: pytest.Item, tries: Tries) -> Result:
+        plan = item.stash[PLAN]
+        rules = Rules(timeout=plan.timeout, check_collectives=plan.check_collectives)
+        rules = _completed(rules, item, plan.spec, tries)
+        for phase, spec in enumerate(plan.specs):
+            command = _run_command(item, phase, Path())  # Each rank is given a folder of its own.
+            dry = DryRun(self._pool, item, spec, command, rules, self._options.case_timeout).run()
+            result = Result(dry.verdict, dry.reached_test, notes=dry.notes)
+            finished = filter(None, (record.result for record in dry.verdict.records))
+            result.retries.extend({text: None for each in finished for text in each.retries})
+            if not _may_go_to_next_phase(result):
+                if plan.phases:
+                    result.notes.append(f"this was phase {phase}, on {spec.size} ranks")
+                break
         return result
 
     def _run_step(
@@ -135,18 +145,13 @@ class Attempts:
         goes_on: bool,
         tries: Tries,
     ) -> Result:
-        rules = dataclasses.replace(rules, may_retry=tries.any_left, is_error=doubts.is_error)
-        if (limit := item.stash.get(PLUGIN_TIMEOUT, rules.timeout)) < rules.timeout:
-            rules = dataclasses.replace(
-                rules, timeout=limit, timeout_source="pytest-timeout's limit"
-            )
-        if gang.spec.sanitize:
-            rules = dataclasses.replace(rules, sanitize=True)
-        verdict = gang.step(command, rules)
-        self._pool.note_imports(verdict)
+        verdict = gang.step(command, _completed(rules, item, gang.spec, tries))
+        self._pool.zygotes.note_imports(verdict)
         result = Result(verdict)
-        if gang.placement and not gang.spec.single_process:
-            result.shared_gpu_note = gang.placement.note
+        if not gang.spec.single_process:
+            result.shared_gpu_note = gang.shared_gpu_note
+        if gang.shared_gpu_note and not gang.spec.has_rank_variables:
+            result.notes.append(placement.OWN_CHOICE_NOTE)
         finished = filter(None, (record.result for record in verdict.records))
         result.retries.extend({text: None for each in finished for text in each.retries})
         self._preparation.last_gang_broke = gang.health is not Health.SOUND
@@ -170,8 +175,24 @@ class Attempts:
         )
 
 
+def _completed(rules: Rules, item: pytest.Item, spec: GangSpec, tries: Tries) -> Rules:
+    rules = dataclasses.replace(rules, may_retry=tries.any_left, is_error=doubts.is_error)
+    if (limit := item.stash.get(PLUGIN_TIMEOUT, rules.timeout)) < rules.timeout:
+        rules = dataclasses.replace(rules, timeout=limit, timeout_source="pytest-timeout's limit")
+    return dataclasses.replace(rules, sanitize=True) if spec.sanitize else rules
+
+
 def _key(item: pytest.Item) -> commands.NodeKey:
     return commands.NodeKey(item.path, item.stash[PLAN].nodeid)
+
+
+def _run_command(
+    item: pytest.Item, phase: int, folder: Path, following: commands.NodeKey | None = None
+) -> commands.RunTest:
+    plan = item.stash[PLAN]
+    return commands.RunTest(
+        _key(item), following, folder, phase, plan.check_collectives, plan.xfail, plan.seed_per_rank
+    )
 
 
 def _may_go_to_next_phase(result: Result) -> bool:

@@ -10,8 +10,10 @@ from disttest._config.environment import LOOPBACK
 class HeldStore:
     """A listening socket that becomes a store when a rank connects. Most tests never do."""
 
-    def __init__(self) -> None:
-        self._listener = socket.create_server((LOOPBACK, 0), backlog=1024)
+    def __init__(self, address: str = LOOPBACK) -> None:
+        self.address = address
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._listener = socket.create_server((address, 0), family=family, backlog=1024)
         self.port: int = self._listener.getsockname()[1]
         self._store: object = None
 
@@ -23,7 +25,7 @@ class HeldStore:
         import torch.distributed as dist
 
         self._store = dist.TCPStore(
-            LOOPBACK,
+            self.address,
             self.port,
             is_master=True,
             wait_for_workers=False,

@@ -1,14 +1,17 @@
-"""Foresees the slow imports that torch makes on first use, so that the zygote can make them."""
+"""Foresees the slow imports that ranks will make, so that the zygote can make them first."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from types import FunctionType, ModuleType
 
 import pytest
 
 from disttest._controller import reachable_names
+from disttest._platform import ownership
+from disttest._platform.imports import lookup
+from disttest._protocol.imports import LibraryImport
 
 _LAZY_MODULES = ("torch._dynamo",)
 # Code that uses any of these names makes torch import the modules above.
@@ -36,15 +39,19 @@ def lazy_imports(items: Iterable[pytest.Item]) -> tuple[str, ...]:
     return _LAZY_MODULES if any(name in _TRIGGERS for name in names) else ()
 
 
-class ImportRelay:
-    """A finder that has the zygote import each part of torch while the controller does."""
-
-    def __init__(self, tell: Callable[[list[str]], None]) -> None:
-        self._tell = tell
-        self._outermost = ""
-
-    def find_spec(self, name: str, *_: Any) -> None:
-        spec = getattr(sys.modules.get(self._outermost), "__spec__", None)
-        if name.startswith("torch.") and not getattr(spec, "_initializing", False):
-            self._outermost = name
-            self._tell([name])
+def libraries_in(items: Iterable[pytest.Item]) -> list[LibraryImport]:
+    """Those that the tests' files have imported from, where no ImportRelay has seen it happen."""
+    modules = filter(None, {getattr(item, "module", None): None for item in items})
+    names: dict[str, None] = {}
+    for module in modules:
+        for value in list(vars(module).values()):
+            if issubclass(type(value), ModuleType):
+                names[object.__getattribute__(value, "__name__")] = None
+            elif issubclass(type(value), type | FunctionType):
+                names[str(value.__module__)] = None
+    files = {name: lookup.file_of(sys.modules.get(name)) for name in names}
+    return [
+        LibraryImport(name)
+        for name, file in files.items()
+        if file and ownership.owner_of(file) is ownership.Owner.LIBRARY
+    ]

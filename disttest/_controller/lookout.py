@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from disttest._controller.member import Member
 from disttest._controller.recording import Recording
 from disttest._diagnosis import deadlock, rows
+from disttest._diagnosis.findings import nccl
 from disttest._diagnosis.history import CallHistory
 from disttest._diagnosis.records import RankRecord, RankState, Rules
 from disttest._diagnosis.waits import Waits
@@ -17,6 +18,8 @@ _READ_INTERVAL = 0.2
 _NOTICE_AFTER = 5.0
 # Matching takes time in proportion to the history, and should take a small share of all time.
 _CALLS_MATCHED_A_SECOND = 20_000
+_CALLS_PLAYED_A_SECOND = 4_000
+_PLAY_INTERVAL = 2.0
 
 Notify = Callable[[Sequence[RankRecord], Sequence[rows.Row]], None]
 
@@ -38,7 +41,8 @@ class Lookout:
         self._rules = rules
         self._notify: Notify | None = notify
         self._last_read = self._last_call = self._last_round = 0.0
-        self._is_in_round = False
+        self._is_in_round = self._breaks_nccl_rule = False
+        self._next_play = _PLAY_INTERVAL
 
     def read_journals(self, now: float) -> None:
         news = [self._history.read(rank, each.journal) for rank, each in enumerate(self._members)]
@@ -70,7 +74,17 @@ class Lookout:
     def _has_mismatch(self, now: float) -> bool:
         if len(self._history) > _CALLS_MATCHED_A_SECOND * _READ_INTERVAL:
             self._last_round = now
-        return self._rules.check_collectives and self._history.matching().mismatch is not None
+        if not self._rules.check_collectives:
+            return False
+        return self._history.matching().mismatch is not None or self._may_hang_on_nccl(now)
+
+    def _may_hang_on_nccl(self, now: float) -> bool:
+        """The end of the test finds that too, so this need only keep a long one from running on."""
+        if now >= self._next_play and self._rules.check_collectives:
+            self._next_play = now + _PLAY_INTERVAL + len(self._history) / _CALLS_PLAYED_A_SECOND
+            records, matching = self._recording.records, self._history.matching()
+            self._breaks_nccl_rule = nccl.may_hang(records, matching, is_over=False) is not None
+        return self._breaks_nccl_rule
 
     def _weigh_replies(self, now: float) -> bool:
         self.read_journals(now)
@@ -78,7 +92,7 @@ class Lookout:
         if history.has_gaps:
             return False
         matching = history.matching()
-        if deadlock.is_certain_mismatch(records, matching, rules):
+        if deadlock.is_certain_mismatch(records, matching, rules) or self._may_hang_on_nccl(now):
             return True
         replies = ((each.reply, history.lengths[each.rank]) for each in self.reachable())
         if not all(reply and reply.journal_length == length for reply, length in replies):

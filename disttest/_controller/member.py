@@ -64,13 +64,57 @@ class Member(Protocol):
     def close(self) -> None: ...
 
 
-class ForkedMember:
+class LoggingMember:
+    """The part of a member that reads its output from a log on this host."""
+
+    _output: RankOutput
+
+    def show_output(self, to_the_end: bool = False) -> None:
+        self._output.show_live(to_the_end)
+
+    def output(self) -> str:
+        return self._output.peek()
+
+    def log(self) -> bytes:
+        return self._output.peek_bytes()
+
+    def forget_output(self) -> None:
+        self._output.forget()
+
+
+class LocalMember(LoggingMember):
+    """The part of a member that talks to a process on this host."""
+
+    files: commands.RankFiles
+    _channel: Channel
+    _probe: Channel
+
+    def fileno(self) -> int | None:
+        return None if self._channel.at_end else self._channel.fileno()
+
+    def send(self, command: object) -> None:
+        self._channel.send(command)
+
+    def probe(self, command: object) -> None:
+        self._probe.send(command)
+
+    def lend_terminal(self, keyboard_and_screen: tuple[int, int] = (0, 1)) -> None:
+        self._channel.send(commands.GrantTerminal(), keyboard_and_screen)
+
+    def stack(self) -> str:
+        try:
+            return self.files.stack.read_text("utf-8", "replace")
+        except OSError:
+            return ""
+
+
+class ForkedMember(LocalMember):
     """A member that a zygote on this host has forked."""
 
     def __init__(self, zygote: Zygote, order: commands.Fork, live_prefix: str | None) -> None:
         self.is_alive = True
         self._zygote = zygote
-        self._files = order.files
+        self.files = order.files
         order.files.folder.mkdir(parents=True)
         with contextlib.ExitStack() as far_ends, contextlib.ExitStack() as near_ends:
             self._output = RankOutput(order.files.log, live_prefix)
@@ -90,9 +134,6 @@ class ForkedMember:
             self.pid = zygote.fork(order, (*fds, memory))
             self.close = near_ends.pop_all().close
 
-    def fileno(self) -> int | None:
-        return None if self._channel.at_end else self._channel.fileno()
-
     def events(self, is_readable: bool) -> Iterator[object]:
         code = self._zygote.exit_codes.pop(self.pid, None)
         if is_readable or code is not None:
@@ -101,35 +142,8 @@ class ForkedMember:
             self.is_alive = False
             yield events.Exited(self.pid, code)
 
-    def send(self, command: object) -> None:
-        self._channel.send(command)
-
-    def probe(self, command: object) -> None:
-        self._probe.send(command)
-
-    def lend_terminal(self) -> None:
-        self._channel.send(commands.GrantTerminal(), (0, 1))
-
     def signal(self, number: int) -> None:
         self._zygote.signal(self.pid, number)
 
     def is_stopped(self) -> bool:
         return processes.is_stopped(self.pid)
-
-    def show_output(self, to_the_end: bool = False) -> None:
-        self._output.show_live(to_the_end)
-
-    def output(self) -> str:
-        return self._output.peek()
-
-    def log(self) -> bytes:
-        return self._output.peek_bytes()
-
-    def forget_output(self) -> None:
-        self._output.forget()
-
-    def stack(self) -> str:
-        try:
-            return self._files.stack.read_text("utf-8", "replace")
-        except OSError:
-            return ""

@@ -33,7 +33,12 @@ class Adapters:
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
         """syrupy deletes the snapshots of each selected test that it has not seen use them."""
-        if (snapshots := vars(session.config).get("_syrupy")) is not None:
+        snapshots = vars(session.config).get("_syrupy")
+        if snapshots is None:
+            return (yield)
+        with pytest.MonkeyPatch.context() as patch:
             for item in filter(self._runs_elsewhere, getattr(session, "items", ())):
                 snapshots._selected_items.pop(item.nodeid, None)
-        return (yield)
+                # Or it takes every snapshot whose name matches -k for a selected test's.
+                patch.setattr(session.config.option, "keyword", "")
+            return (yield)

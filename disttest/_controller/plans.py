@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 import reprlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pytest
 
 from disttest._config import backend_names, process_context
-from disttest._config.options import LARGEST_WORLD, Options
+from disttest._config.options import (
+    LARGER_WORLDS,
+    LARGEST_DRY_WORLD,
+    LARGEST_WORLD,
+    Options,
+    too_large,
+    uneven_split,
+)
 from disttest._controller.gang_spec import GangSpec
 from disttest._platform import pytest_private
 
@@ -55,7 +63,7 @@ PLAN = pytest.StashKey[Plan]()
 
 
 def _is_size(value: object) -> bool:
-    return type(value) is int and 1 <= value <= LARGEST_WORLD
+    return type(value) is int and 1 <= value <= LARGEST_DRY_WORLD
 
 
 def _is_seconds(value: Any) -> bool:
@@ -70,11 +78,12 @@ def _each(is_valid: Callable[[object], bool]) -> Callable[[object], bool]:
     return lambda value: bool(_listed(value)) and all(map(is_valid, _listed(value)))
 
 
-_SIZE = f"a whole number from 1 to {LARGEST_WORLD}"
+_SIZE = f"a whole number from 1 to {LARGEST_WORLD} ({LARGER_WORLDS})"
 _SWITCH = (lambda value: isinstance(value, bool), "True or False")
 _ARGUMENTS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "world_size": (_each(_is_size), f"{_SIZE}, or a list of them"),
     "backend": (_each(lambda name: isinstance(name, str) and bool(name)), "a name or a list"),
+    "nodes": (_each(_is_size), f"{_SIZE}, or a list of them"),
     "min_world_size": (_is_size, _SIZE),
     "timeout": (_is_seconds, "a finite number of seconds above 0"),
     "phases": (lambda value: _each(_is_size)(value) and type(value) is not int, "a list of sizes"),
@@ -90,12 +99,18 @@ _ARGUMENTS: dict[str, tuple[Callable[[Any], bool], str]] = {
 class Planner:
     """The maker of plans, from the options and each test's markers."""
 
-    def __init__(self, config: pytest.Config, options: Options, takes_all: bool) -> None:
+    def __init__(
+        self, config: pytest.Config, options: Options, takes_all: bool, hosts: tuple[int, ...] = ()
+    ) -> None:
+        """`hosts` has the number of places on each host, under --join-job."""
         self._config = config
         self._options = options
         self._takes_all = takes_all
+        self._hosts = hosts
         backend = (*options.backends, DEFAULT_BACKEND)[0]
-        self.first_spec = GangSpec(backend, (*options.world_sizes, DEFAULT_WORLD_SIZE)[0])
+        nodes = (*options.nodes, 1)[0]
+        size = (*options.world_sizes, self._default_size(1, nodes))[0]
+        self.first_spec = self._spec(backend, size, nodes, is_asked_for=False)
 
     def plans(self, item: pytest.Item, single_process: bool = False) -> list[Plan]:
         """None for a test that pytest runs as it always has."""
@@ -124,34 +139,70 @@ class Planner:
         options = self._options
         backends = list(map(backend_names.canonical, _listed(given.get("backend", ()))))
         sizes = _listed(given.get("world_size", plan.phases[:1]))
+        counts = _listed(given.get("nodes", ()))
         least = given.get("min_world_size", 1)
-        if sizes and options.target_world_sizes and not {*sizes} & {*options.target_world_sizes}:
-            plan = dataclasses.replace(
-                plan,
-                error=f"this test needs world size {_either(sizes)}, and its dist_py_test has no "
-                f"such target, so it would never run. Add {sizes[0]} to `world_sizes`",
-            )
+        missing = _missing_target("world size", "world_sizes", sizes, options.target_world_sizes)
+        missing = missing or _missing_target("node count", "nodes", counts, options.target_nodes)
         plans = []
-        for backend, size in itertools.product(
+        # A dist_py_test target that is given no --simulate-nodes is the one for a single node.
+        node_counts = options.nodes or ((1,) if options.target_nodes else ())
+        for backend, nodes in itertools.product(
             options.backends or dict.fromkeys(backends) or [DEFAULT_BACKEND],
-            options.world_sizes or dict.fromkeys(sizes) or [max(least, DEFAULT_WORLD_SIZE)],
+            node_counts or dict.fromkeys(counts) or [1],
         ):
-            reason = None
-            if backends and backend not in backends:
-                reason = f"needs backend {_either(backends)}, not {backend}"
-            elif sizes and size not in sizes:
-                reason = f"needs world size {_either(sizes)}, not {size}"
-            elif size < least:
-                reason = f"needs world size {least} or more, not {size}"
-            spec = GangSpec(
-                backend,
-                size,
-                init=given.get("init", True),
-                own_gpus=given.get("own_gpus", False),
-                sanitize=given.get("sanitize", options.sanitize),
-            )
-            plans.append(dataclasses.replace(plan, spec=spec, skip_reason=reason))
+            default = self._default_size(least, nodes)
+            for size in options.world_sizes or dict.fromkeys(sizes) or [default]:
+                spec = self._spec(backend, size, nodes, is_asked_for=bool(counts))._replace(
+                    init=given.get("init", True),
+                    own_gpus=given.get("own_gpus", False),
+                    sanitize=given.get("sanitize", options.sanitize),
+                )
+                reason = None
+                if backends and backend not in backends:
+                    reason = f"needs backend {_either(backends)}, not {backend}"
+                elif sizes and size not in sizes:
+                    reason = f"needs world size {_either(sizes)}, not {size}"
+                elif size < least:
+                    reason = f"needs world size {least} or more, not {size}"
+                elif counts and nodes not in counts:
+                    reason = f"needs {_either(counts)} nodes, not {nodes}"
+                each = dataclasses.replace(plan, spec=spec, skip_reason=reason, error=missing)
+                plans.append(each if reason or missing else self._placed(each, given))
         return plans
+
+    def _default_size(self, least: int, nodes: int) -> int:
+        if self._hosts:
+            return sum(self._hosts) if nodes == 1 else nodes * min(self._hosts[:nodes])
+        return nodes * math.ceil(max(least, DEFAULT_WORLD_SIZE) / nodes)
+
+    def _spec(self, backend: str, size: int, nodes: int, is_asked_for: bool) -> GangSpec:
+        takes_first_ranks = not is_asked_for and backend != backend_names.DRY_RUN
+        return GangSpec(backend, size, nodes=nodes, hosts=self._hosts if takes_first_ranks else ())
+
+    def _placed(self, plan: Plan, given: dict[str, Any]) -> Plan:
+        """Skips what the run does not suit, and refuses what the marker alone has got wrong."""
+        for spec in plan.specs:
+            if problem := uneven_split(spec.size, spec.nodes):
+                is_own = "nodes" in given and not (self._options.world_sizes and not plan.phases)
+                kind = "error" if is_own else "skip_reason"
+                return dataclasses.replace(plan, **{kind: problem})  # type: ignore[arg-type]
+            if self._hosts and spec.backend != backend_names.DRY_RUN:
+                if not self._fits_job(spec):
+                    where = "" if spec.hosts else f" on {spec.nodes} nodes"
+                    places = " + ".join(map(str, self._hosts))
+                    reason = f"needs {spec.size} ranks{where}, and the job's hosts have {places}"
+                    return dataclasses.replace(plan, skip_reason=reason)
+            elif problem := too_large(spec.size, spec.backend):
+                error = f"@pytest.mark.distributed: world_size {problem}"
+                return dataclasses.replace(plan, error=error)
+        return plan
+
+    def _fits_job(self, spec: GangSpec) -> bool:
+        layout = spec.layout
+        has_room = all(
+            wanted <= places for wanted, places in zip(layout, self._hosts, strict=False)
+        )
+        return has_room and len(layout) <= len(self._hosts) and sum(layout) == spec.size
 
     def _asks_for_ranks(self, item: pytest.Item, marks: list[pytest.Mark]) -> bool:
         if _takes_ranks_itself(item):
@@ -210,6 +261,17 @@ def _problem(marks: list[pytest.Mark], given: dict[str, Any]) -> str | None:
     if "phases" in given and "world_size" in given:
         return "give `phases` or `world_size`, not both: the first phase sets the world size"
     return None
+
+
+def _missing_target(
+    what: str, attribute: str, wanted: list[int], made: Sequence[int]
+) -> str | None:
+    if not wanted or not made or not {*wanted}.isdisjoint(made):
+        return None
+    return (
+        f"this test needs {what} {_either(wanted)}, and its dist_py_test has no such target, so it "
+        f"would never run. Add {wanted[0]} to `{attribute}`"
+    )
 
 
 def _either(values: list[Any]) -> str:

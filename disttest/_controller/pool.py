@@ -2,37 +2,42 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import hashlib
 import itertools
-import os
 import sys
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from time import monotonic  # By name, or an ordinary test's mock would get the call.
 
 import pytest
 
+from disttest._config.environment import LOOPBACK
 from disttest._config.options import Options
 from disttest._controller import backends, other_plugins
 from disttest._controller.gang import Gang, GangSettings
 from disttest._controller.gang_spec import GangSpec
+from disttest._controller.held_store import HeldStore
+from disttest._controller.hosts.cluster import CLUSTER, Cluster
+from disttest._controller.hosts.remote_ranks import RemoteRanks
 from disttest._controller.interrupts import Interrupts
+from disttest._controller.local_ranks import HostRanks, LocalRanks, RankOrders
 from disttest._controller.lookout import Notify
 from disttest._controller.step import Surroundings
 from disttest._controller.terminal import TerminalQueue
+from disttest._controller.zygotes import Zygotes
 from disttest._diagnosis.verdict import Verdict
 from disttest._platform import rank_coverage
 from disttest._platform.gpu.leases import Lease
 from disttest._platform.infrastructure import InfrastructureFailure
-from disttest._platform.scratch import Scratch
+from disttest._platform.scratch import remove_tree
 from disttest._protocol import commands
-from disttest._zygote.client import ZYGOTE, Zygote
+from disttest._protocol.hosts import ForkRanks
+from disttest._protocol.places import Node, ranks_by_node
 
+_FILE_SYSTEM_PATIENCE = 3.0
 ABSL_FLAGS = pytest.StashKey[tuple[str, ...]]()
-_HASH_SEED_VARIABLE = "PYTHONHASHSEED"
-# Each takes an interpreter that imports torch, and two are enough for the ranks to disagree.
-_HASH_SEEDS = 2
 
 
 class Pool:
@@ -41,55 +46,68 @@ class Pool:
     def __init__(
         self, config: pytest.Config, options: Options, interrupts: Interrupts, notify_stuck: Notify
     ) -> None:
-        self.backends = backends.Backends(options.share_gpu)
+        self.backends = backends.Backends(options.share_gpu, options.join_job)
+        self.cluster = config.stash.get(CLUSTER, None)
         self.gang: Gang | None = None
         self.stray_failures: list[Verdict] = []
         """The failed ends of gangs that no test was there to be charged with."""
         self._config = config
         self._options = options
         self._interrupts = interrupts
-        self._surroundings = Surroundings(
-            monotonic, lambda: interrupts.reason, TerminalQueue(config), notify_stuck
+        self.surroundings = Surroundings(
+            monotonic, self._interruption, TerminalQueue(config), notify_stuck
         )
         self._numbers = itertools.count()
-        self._modules_wanted: dict[str, None] = {}
-        self._seeded_zygotes: list[Zygote] = []
-
-    @property
-    def zygote(self) -> Zygote:
-        if ZYGOTE not in self._config.stash:
-            self._config.stash[ZYGOTE] = self._spawn(Scratch.create(), {})
-        return self._config.stash[ZYGOTE]
-
-    def zygotes_with_hash_seeds(self) -> Sequence[Zygote]:
-        """Forks share their string hashes, so ranks differ only if their zygotes do."""
-        if os.environ.get(_HASH_SEED_VARIABLE, "random") not in ("random", ""):
-            return [self.zygote]
-        while len(self._seeded_zygotes) < _HASH_SEEDS:
-            seed = _hash_seed(self._options.seed, len(self._seeded_zygotes))
-            zygote = self._spawn(self.zygote.scratch, {_HASH_SEED_VARIABLE: str(seed)})
-            self._seeded_zygotes.append(zygote)
-        for zygote in self._seeded_zygotes:
-            zygote.import_modules(self.zygote.imported)
-        return self._seeded_zygotes
+        self._nodes_in_use = 1
+        self.zygotes = Zygotes(config, options)
 
     def new_path(self, kind: str) -> Path:
         """A name in the run's temporary folder that nothing has yet."""
-        return self.zygote.scratch.root / f"{kind}-{next(self._numbers)}"
-
-    def note_imports(self, verdict: Verdict) -> None:
-        """Later gangs inherit the parts of torch that these ranks had to import."""
-        for result in filter(None, (record.result for record in verdict.records)):
-            self._modules_wanted.update(dict.fromkeys(result.torch_modules))
+        return self.zygotes.first.scratch.root / f"{kind}-{next(self._numbers)}"
 
     def start(self, spec: GangSpec) -> Verdict:
         self.retire()
-        needs_seeds = spec.torch_spawn or (spec.sanitize and spec.size > 1)
-        zygotes = self.zygotes_with_hash_seeds() if needs_seeds else [self.zygote]
-        for zygote in zygotes:
-            zygote.import_modules(self._modules_wanted)
-        self.gang = Gang(spec, self.new_path("gang"), zygotes, self._lease(spec), self._settings())
+        cluster = self.cluster if len(spec.layout) > 1 else None
+        self._nodes_in_use = len(spec.layout)
+        folder, settings = self.new_path("gang"), self._settings(spec, cluster)
+        try:
+            address = cluster.address if cluster else LOOPBACK
+            store = HeldStore(address) if spec.has_rank_variables else None
+        except OSError as error:
+            raise InfrastructureFailure.of(error, "start the ranks") from None
+        orders = self.orders(spec, store)
+        own = dataclasses.replace(orders, node=0) if self.cluster and store else orders
+        hosts: list[HostRanks] = [self.local_ranks(own, folder, settings.live_output)]
+        hosts += self._remote_ranks(cluster, orders, folder) if cluster else ()
+        self.gang = Gang(spec, folder, hosts, store, settings)
         return self.gang.start()
+
+    def orders(self, spec: GangSpec, store: HeldStore | None) -> RankOrders:
+        return RankOrders(
+            spec,
+            node=None,
+            store=(store.address, store.port) if store else None,
+            seed=self._options.seed,
+            absl_flags=self._config.stash.get(ABSL_FLAGS, ()),
+            coverage=rank_coverage.current_options(),
+            pytest_options=other_plugins.options_for_ranks(self._config),
+        )
+
+    def local_ranks(self, orders: RankOrders, folder: Path, live_output: bool) -> LocalRanks:
+        spec = orders.spec
+        zygotes = self.zygotes.for_gang(bool(spec.torch_spawn or (spec.sanitize and spec.size > 1)))
+        lease = self._lease(spec._replace(size=orders.gpu_users, nodes=1, hosts=()))
+        return LocalRanks(orders, folder, zygotes, lease, live_output)
+
+    def new_test_folder(self) -> Path:
+        """The name of a test's `world.tmp_path`."""
+        path = self.new_path("test")
+        return self._shared_folder / path.name if self._options.shared_dir else path
+
+    def remove_test_folder(self, folder: Path) -> None:
+        for each in (folder, self.zygotes.first.scratch.root / commands.nodes_folder_name(folder)):
+            if each.exists():
+                remove_tree(each)
 
     def end(self, is_hurried: bool = False) -> Verdict | None:
         """Ends the live gang, and returns the verdict if that fails."""
@@ -101,30 +119,83 @@ class Pool:
         if failure := self.end():
             self.stray_failures.append(failure)
 
-    def _settings(self) -> GangSettings:
-        config, options = self._config, self._options
-        order = functools.partial(
-            commands.Fork,
-            scratch=self.zygote.scratch.root,
-            seed=options.seed,
-            absl_flags=config.stash.get(ABSL_FLAGS, ()),
-            coverage=rank_coverage.current_options(),
-            pytest_options=other_plugins.options_for_ranks(config),
-        )
-        is_live = config.getoption("capture", "fd") in ("no", "tee-sys")
-        is_live |= config.getoption("setupshow", False)
+    @property
+    def _has_live_output(self) -> bool:
+        is_uncaptured = self._config.getoption("capture", "fd") in ("no", "tee-sys")
+        return is_uncaptured or bool(self._config.getoption("setupshow", False))
+
+    def _settings(self, spec: GangSpec, cluster: Cluster | None) -> GangSettings:
+        options, ranks = self._options, ranks_by_node(spec.layout)
+        names = cluster.names if cluster else [""] * len(ranks)
         return GangSettings(
-            self._surroundings, order, options.case_timeout, options.diagnosis, is_live
+            self.surroundings,
+            options.case_timeout,
+            options.diagnosis,
+            self._has_live_output,
+            nodes=tuple(map(Node, ranks, names)) if len(ranks) > 1 else (),
+            unshared=self._unshared if cluster else None,
         )
 
-    def _spawn(self, scratch: Scratch, variables: dict[str, str]) -> Zygote:
-        self._config.add_cleanup(scratch.remove)
+    def _remote_ranks(
+        self, cluster: Cluster, orders: RankOrders, folder: Path
+    ) -> list[RemoteRanks]:
+        zygote = self.zygotes.first
+        modules = tuple(name for name in zygote.imported if name.startswith("torch."))
+        # Another host may keep its packages elsewhere.
+        libraries = tuple(
+            dataclasses.replace(each, search_path=()) for each in zygote.libraries.values()
+        )
+        return [
+            RemoteRanks(
+                host,
+                # Its data files would stay on that host.
+                ForkRanks(
+                    dataclasses.replace(orders, node=node, coverage=None), modules, libraries
+                ),
+                folder / f"node-{node}",
+                self._has_live_output,
+                functools.partial(self._stop_if_interrupted, f"the ranks of {host.name}"),
+            )
+            for node, host in enumerate(cluster.others[: len(orders.spec.layout) - 1], 1)
+        ]
+
+    @functools.cached_property
+    def _shared_folder(self) -> Path:
+        if (given := self._options.shared_dir) is None:
+            return self.zygotes.first.scratch.root
         try:
-            zygote = Zygote.spawn(self._config, scratch, self._options.preload, variables)
+            folder = Path(tempfile.mkdtemp(prefix="disttest-", dir=given))
         except OSError as error:
-            raise InfrastructureFailure.of(error, "start the process that forks ranks") from None
-        self._config.add_cleanup(zygote.close)
-        return zygote
+            raise InfrastructureFailure(
+                f"cannot make a folder in {given}: {error.strerror}. Give --shared-dir a writable "
+                "folder that all hosts share",
+                "job",
+            ) from None
+        self._config.add_cleanup(lambda: remove_tree(folder))
+        return folder
+
+    @functools.cached_property
+    def _unshared(self) -> str | None:
+        given = self._options.shared_dir
+        patience = _FILE_SYSTEM_PATIENCE if given else 0
+        if not (
+            hosts := self.cluster and self.cluster.hosts_without(self._shared_folder, patience)
+        ):
+            return None
+        why = f"{hosts[0]} does not see {given}" if given else "no --shared-dir was given"
+        return (
+            f"world.tmp_path needs a folder that all hosts share, but {why}. Give --shared-dir "
+            "one that every host has at the same path, or use world.node_tmp_path"
+        )
+
+    def _interruption(self) -> str | None:
+        """The loss of a host that the gang is on is the gang's own to report."""
+        lost = self.cluster.loss_beyond(self._nodes_in_use) if self.cluster else None
+        return self._interrupts.reason or lost
+
+    def _stop_if_interrupted(self, awaited: str) -> None:
+        if self._interrupts.reason is not None:
+            raise KeyboardInterrupt(f"{self._interrupts.reason} while waiting for {awaited}")
 
     def _lease(self, spec: GangSpec) -> Lease | None:
         count = self.backends.gpus_needed(spec)
@@ -136,17 +207,10 @@ class Pool:
         calls = itertools.count()
 
         def waiting() -> None:
-            if self._interrupts.reason is not None:
-                raise KeyboardInterrupt(f"{self._interrupts.reason} while waiting for GPUs")
+            self._stop_if_interrupted("GPUs")
             if next(calls) == 0:
                 total = len(self.backends.gpus)
                 text = f"\ndisttest: waiting for {count} of {total} GPUs, which other runs hold"
                 print(text, file=sys.stderr, flush=True)
 
         return waiting
-
-
-def _hash_seed(seed: int, index: int) -> int:
-    """From 1, since 0 turns the hashes' randomness off."""
-    digest = hashlib.sha256(f"{seed} {index}".encode()).digest()
-    return int.from_bytes(digest[:4]) % (2**32 - 1) + 1

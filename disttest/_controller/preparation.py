@@ -6,6 +6,7 @@ import collections
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from time import monotonic
 
 import pytest
 
@@ -63,11 +64,25 @@ class Preparation:
         return only is None or item.stash[PLAN].nodeid in only
 
     def gang_for(self, spec: GangSpec, item: pytest.Item, lookahead: Lookahead) -> Gang | Obstacle:
+        began = monotonic()
+        try:
+            return self._gang_for(spec, item, lookahead)
+        finally:
+            self._pool.zygotes.times.note_preparation(monotonic() - began)
+
+    def start(self, spec: GangSpec) -> Gang | Obstacle:
+        began = monotonic()
+        try:
+            return self._start(spec)
+        finally:
+            self._pool.zygotes.times.note_preparation(monotonic() - began)
+
+    def _gang_for(self, spec: GangSpec, item: pytest.Item, lookahead: Lookahead) -> Gang | Obstacle:
         pool, obstacles = self._pool, self._obstacles
         while not (known := obstacles.get((spec, None)) or obstacles.get((spec, item.path))):
             if pool.gang and pool.gang.spec == spec and self.has_collected(item):
                 return pool.gang
-            started = self.start(spec)
+            started = self._start(spec)
             if isinstance(started, Obstacle):
                 return started
             if stopping := self._collect_ahead(started, item, lookahead):
@@ -76,9 +91,12 @@ class Preparation:
             pool.retire()
         return known
 
-    def start(self, spec: GangSpec) -> Gang | Obstacle:
+    def _start(self, spec: GangSpec) -> Gang | Obstacle:
         self._collected, self.tests_on_gang = {}, 0
         verdict = self._pool.start(spec)
+        self._pool.zygotes.note_imports(verdict)
+        if self._starts_over(verdict):
+            return self._start(spec)
         if not verdict.failed and self._pool.gang:
             del self._failed_starts[spec]
             return self._pool.gang
@@ -103,6 +121,8 @@ class Preparation:
                 frozenset(tests[:_TESTS_AFTER_A_FAILURE]) if is_short_lived and is_large else None
             )
             verdict = self._collect(gang, path, only)
+            if self._starts_over(verdict):
+                break
             if verdict.outcome is Outcome.PASSED:
                 self._collected[path] = only
                 self._checked_whole.add(key)
@@ -121,11 +141,18 @@ class Preparation:
             f"the import of {path.name}", max(self._options.case_timeout, LEAST_START_TIMEOUT)
         )
         verdict = gang.step(commands.Collect(path, variables, only), rules)
-        self._pool.note_imports(verdict)
+        self._pool.zygotes.note_imports(verdict)
         if verdict.outcome is not Outcome.PASSED:
             return verdict
         difference = collection_difference(verdict.records, self._children, path, only)
         return verdict if difference is None else verdict.with_cause(difference)
+
+    def _starts_over(self, verdict: Verdict) -> bool:
+        """Ends a gang that has inherited an unsuitable library. No test has run on it yet."""
+        if verdict.stopper or not self._pool.zygotes.must_start_over(verdict):
+            return False
+        self._pool.end(is_hurried=True)
+        return True
 
     def _give_up(self, verdict: Verdict) -> Obstacle:
         ending = self._pool.end(is_hurried=True)

@@ -43,6 +43,9 @@ class Recording:
         record = self.records[rank]
         if isinstance(event, events.Exited):
             self._note_exit(record, event.code, now)
+        elif isinstance(event, events.Lost):
+            record.gone, record.lost = True, event.reason
+            self.unanswered.pop(rank, None)
         elif isinstance(event, events.ProbeReply):
             self._note_reply(record, dataclasses.replace(event, time=now))
         elif self.is_closed:

@@ -15,11 +15,12 @@ from typing import Any, Literal
 import pytest
 
 from disttest import errors
+from disttest._config import backend_names
 from disttest._config.bazel import BazelEnvironment
 from disttest._config.options import Options
 from disttest._controller import doubts
 from disttest._controller.attempts import Result
-from disttest._controller.plans import PLAN
+from disttest._controller.plans import PLAN, marker_arguments
 from disttest._controller.rerun_line import rerun_command
 from disttest._diagnosis import causes
 from disttest._diagnosis.findings import divergence
@@ -29,7 +30,7 @@ from disttest._diagnosis.verdict import Outcome, Verdict
 from disttest._platform import pytest_private
 from disttest._platform.gpu.placement import shared_memory_note
 from disttest._protocol import events
-from disttest._report import summary, wording
+from disttest._report import dry_run, dry_run_summary, summary, wording
 from disttest._report.artifacts import DEFAULT_FOLDER, Artifacts
 from disttest._report.descriptions import hangs, headline
 from disttest._report.explanation import Explanation
@@ -70,6 +71,8 @@ class Reporter:
         if verdict.failed:
             reports = self._failed(item, result)
             reports[-2].start, reports[-2].duration = start, time.time() - start
+        elif verdict.undecided:
+            reports = [_undecided(item, verdict), _report(item, "teardown")]
         else:
             own = _reports_of_one_rank(verdict)
             reports = [
@@ -77,6 +80,11 @@ class Reporter:
             ]
             skipped = verdict.records[0].skipped
             reports = reports or [_skip(item, skipped.reason), _report(item, "teardown")]  # type: ignore[union-attr]
+        if verdict.rules.is_dry_run and verdict.outcome is Outcome.PASSED:
+            reports[-2].user_properties.append(
+                (dry_run_summary.CHECKED_PROPERTY, dry_run_summary.CHECKED)
+            )
+            reports[-2].start, reports[-2].duration = start, time.time() - start
         if result.closing is not None:
             reports[-1].outcome = "failed"
             reports[-1].longrepr = self.explain(item, result.closing, result.notes)
@@ -121,8 +129,8 @@ class Reporter:
     def explain(self, item: pytest.Item, verdict: Verdict, notes: Sequence[str] = ()) -> Any:
         explanation = Explanation(self._config, verdict)
         text = str(explanation.representation())
-        outputs = "".join(record.output for record in verdict.records)
-        uses_nccl = PLAN in item.stash and "nccl" in item.stash[PLAN].spec.backend
+        outputs = "".join({record.output: None for record in verdict.records})
+        uses_nccl = PLAN in item.stash and backend_names.uses_nccl(item.stash[PLAN].spec.backend)
         is_backend_fault = any(
             isinstance(cause.error, errors.BackendError) for cause in verdict.causes
         )
@@ -180,6 +188,11 @@ class Reporter:
             if text not in self._told_bazel:
                 self._told_bazel.add(text)
                 self._bazel.warn(f"Checks were off: {text}")
+        if verdict.undecided:
+            notes.append((dry_run_summary.UNDECIDED_PROPERTY, text := dry_run.undecided(verdict)))
+            self._bazel.warn(f"{item.nodeid}: {text}")
+        elif verdict.rules.is_dry_run:
+            notes.append((dry_run_summary.CHECKED_PROPERTY, dry_run_summary.CHECKED))
         result.notes.extend(text for _, text in notes)
         return list(notes)
 
@@ -272,9 +285,18 @@ def _skip(item: pytest.Item, reason: str) -> pytest.TestReport:
     return _report(item, "setup", "skipped", (str(item.path), line, f"Skipped: {reason}"))
 
 
+def _undecided(item: pytest.Item, verdict: Verdict) -> pytest.TestReport:
+    """A skip; but an error if the test is for dry runs alone, and so would never be checked."""
+    named = marker_arguments(item).get("backend", ())
+    backends = set(map(backend_names.canonical, [named] if isinstance(named, str) else named))
+    if backends == {backend_names.DRY_RUN}:
+        return _report(item, "setup", "failed", dry_run.undecided(verdict))
+    return _skip(item, dry_run.undecided(verdict))
+
+
 def _reports_of_one_rank(verdict: Verdict) -> Sequence[events.SerializedReport]:
     """Those of the guilty rank, if it sent any."""
-    guilty = verdict.causes[0].ranks if verdict.causes else ()
+    guilty = set(verdict.causes[0].ranks if verdict.causes else ())
     records = sorted(verdict.records, key=lambda record: record.rank not in guilty)
     return next((record.result.reports for record in records if record.result), ())
 

@@ -12,7 +12,7 @@ import pytest
 
 from disttest._config.bazel import BazelEnvironment
 from disttest._config.options import Options
-from disttest._controller import expansion, import_prediction, torch_classes
+from disttest._controller import expansion, torch_classes
 from disttest._controller.attempts import Attempts, Result, TorchCase
 from disttest._controller.gang_spec import GangSpec
 from disttest._controller.interrupts import INTERRUPTS, Interrupts
@@ -24,6 +24,7 @@ from disttest._controller.reporting import Reporter
 from disttest._diagnosis import causes
 from disttest._diagnosis.records import RankRecord
 from disttest._diagnosis.rows import Row
+from disttest._job import membership
 from disttest._platform import infrastructure, ownership, pytest_private
 from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._protocol.commands import NodeKey
@@ -76,9 +77,10 @@ class Runner:
             ]
             torchs = [item for item in items if self._is_torch_case(item)]
             if planned or torchs:
-                self._pool.zygote.import_modules(import_prediction.lazy_imports(planned + torchs))
+                self._check_job()
+                self._pool.zygotes.prepare_for(planned + torchs)
             if torchs:
-                self._pool.zygotes_with_hash_seeds()
+                self._pool.zygotes.with_hash_seeds()
         except InfrastructureFailure as failure:
             self._stop(failure)
 
@@ -125,6 +127,12 @@ class Runner:
         case = getattr(item, "cls", None)
         return self._adopts_torch_cases and torch_classes.runs_its_own_ranks(case)
 
+    def _check_job(self) -> None:
+        if self._pool.cluster is not None:
+            self._pool.cluster.compare_files(self._config.rootpath, self._lookahead.tests_in_file)
+        elif refusal := membership.stray_torchrun():
+            raise InfrastructureFailure(refusal, "job")
+
     def _check_backends(self, items: Sequence[pytest.Item]) -> None:
         """Refuses a backend that the options name and this machine lacks; skips a marker's."""
         items_by_spec = collections.defaultdict(list)
@@ -168,11 +176,15 @@ class Runner:
     def _conclude(self, item: pytest.Item, result: Result) -> None:
         verdict = result.closing or result.verdict
         if verdict.failed and (
-            note := infrastructure.full_folder_note(self._pool.zygote.scratch.root)
+            note := infrastructure.full_folder_note(self._pool.zygotes.first.scratch.root)
         ):
             result.notes.append(note)
         if isinstance(stopper := verdict.stopper, causes.Interruption):
             item.session.shouldstop = stopper.reason
+        elif isinstance(stopper, causes.HostLost):
+            item.session.shouldfail = (
+                f"{wording.nodes(stopper.ranks, verdict.rules.nodes)} was lost"
+            )
         elif stopper is not None:
             item.session.shouldstop = f"{wording.ranks(stopper.ranks)} ended the run"
 

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, TypeGuard
 import pytest
 
 from disttest._config import environment, process_context
+from disttest._config.backend_names import DRY_RUN
 from disttest._config.options import Options
 from disttest._controller import expansion, torch_classes
 from disttest._controller.other_plugins import Adapters
 from disttest._controller.plans import PLAN, Planner
 from disttest._protocol.commands import NodeKey
+from disttest._protocol.places import Place
 
 if TYPE_CHECKING:
     from disttest._controller.runner import Runner
@@ -33,11 +35,13 @@ class Scheduler:
         self._config = config
         self._options = options
         self._takes_all = config.pluginmanager.has_plugin(process_context.LAUNCHER_PLUGIN)
-        self._planner = Planner(config, options, self._takes_all)
+        self._planner = Planner(config, options, self._takes_all, _places_in_job(config, options))
         self._children: dict[NodeKey, frozenset[str]] = {}
         self._variables: dict[str, str] = {}
         if (self._takes_all or options.any_given) and not options.single_process:
-            self._variables = environment.rank_variables(0, self._planner.first_spec.size, 0)
+            self._variables = environment.rank_variables(
+                Place(0, 0, self._planner.first_spec.layout), 0
+            )
         self._runner: Runner | None = None
         config.pluginmanager.register(Adapters(self._runs_elsewhere))
         if self._takes_all and options.single_process:
@@ -159,6 +163,19 @@ class Scheduler:
                 self._variables,
             )
         return self._runner
+
+
+def _places_in_job(config: pytest.Config, options: Options) -> tuple[int, ...]:
+    if not options.join_job or config.option.help:
+        return ()
+    from disttest._controller.hosts.cluster import CLUSTER
+
+    places = config.stash[CLUSTER].places
+    if max(options.world_sizes, default=0) > sum(places) and options.backends != (DRY_RUN,):
+        raise pytest.UsageError(
+            f"--world-size {max(options.world_sizes)} exceeds the job's {sum(places)} processes"
+        )
+    return places
 
 
 def _neighbourhood(item: pytest.Item) -> object:

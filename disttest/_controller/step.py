@@ -123,7 +123,7 @@ class Step:
             self._history.describe(rank, event.number, event.call)
         elif isinstance(event, events.WantsTerminal):
             self._outside.terminal.request(member)
-        elif isinstance(event, events.ReleasedTerminal | events.Exited):
+        elif isinstance(event, events.ReleasedTerminal | events.Exited | events.Lost):
             self._outside.terminal.release(member)
         self._recording.note(rank, event, self._now)
 
@@ -146,6 +146,8 @@ class Step:
         match self.stage:
             case Stage.RUNNING | Stage.SETTLING if reason := self._outside.interruption():
                 return self._halt_with(Interrupted(reason))
+            case Stage.RUNNING | Stage.SETTLING if any(record.lost for record in self.records):
+                return Stage.LAST_PROBE
             case Stage.RUNNING | Stage.SETTLING if self._outside.terminal.in_use:
                 return None
             case Stage.RUNNING:

@@ -9,6 +9,7 @@ from pathlib import Path
 from disttest import errors
 from disttest._diagnosis.matching import IssuedCall, LaidOut, MatchedCalls
 from disttest._diagnosis.rows import Row
+from disttest._diagnosis.streams import Hold
 from disttest._protocol import events
 from disttest._protocol.calls import Call, Site
 
@@ -47,6 +48,13 @@ class Died(Cause):
     activity: str
     stack: str
     last_call: Call | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class HostLost(Cause):
+    """The death of a host, or of the way to it. It ends the run."""
+
+    reason: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -237,6 +245,40 @@ class WrongModule(Cause):
 
     matched: MatchedCalls
     rows: Sequence[Row]
+
+
+@dataclasses.dataclass(frozen=True)
+class CrossedTags(Cause):
+    """A receive that gets another message than the one with its tag, since NCCL has no tags."""
+
+    receive: IssuedCall
+    got: IssuedCall
+    meant: IssuedCall
+    rows: Sequence[Row]
+
+
+@dataclasses.dataclass(frozen=True)
+class HalfBatched(Cause):
+    """A send and its receive, of which only one is in a batch."""
+
+    alone: IssuedCall
+    batched: IssuedCall
+    rows: Sequence[Row]
+
+
+@dataclasses.dataclass(frozen=True)
+class StreamKnot(Cause):
+    """Calls that may wait for each other on NCCL."""
+
+    holds: Sequence[Hold]
+    rows: Sequence[Row]
+
+
+@dataclasses.dataclass(frozen=True)
+class PartialFirstBatch(Cause):
+    """A batch that is the first call on its group, and in which some members have no part."""
+
+    first: IssuedCall
 
 
 @dataclasses.dataclass(frozen=True)

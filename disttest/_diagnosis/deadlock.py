@@ -28,8 +28,7 @@ def is_deadlock(records: Sequence[RankRecord], matching: Matching, rules: Rules)
     waits = Waits(records, matching, rules.check_collectives)
     if not pairs or not waits.by_rank():
         return False
-    unblocked_hosts = {record.rank for record in records if record.gone}
-    unblocked_hosts |= {rank for rank, wait in waits.on_streams.items() if wait.host_is_free}
+    gone = {record.rank for record in records if record.gone}
     may_be_working = False
     for record, _, reply in pairs:
         for thread, wait in _threads_in_play(record, reply, waits):
@@ -37,8 +36,8 @@ def is_deadlock(records: Sequence[RankRecord], matching: Matching, rules: Rules)
                 return False
             if _limit(wait.call, thread, reply) < _longest_expected(rules):
                 return False
-            # Unlike a wait on a stream, one on the host ends when a peer's host comes, or dies.
-            if not wait.call.on_stream and unblocked_hosts.intersection(wait.absent):
+            # Unlike a wait on a stream, one on the host ends when a peer dies.
+            if not wait.call.on_stream and gone.intersection(wait.absent):
                 return False
             may_be_working |= wait.may_be_working
     return not may_be_working or all(_load(before, now) < _IDLE_LOAD for _, before, now in pairs)

@@ -6,6 +6,7 @@ import collections
 import itertools
 from typing import Protocol
 
+from disttest._diagnosis import streams
 from disttest._diagnosis.matching import IssuedCall, MatchedCalls, Matching
 from disttest._protocol.calls import Call, Family
 from disttest._protocol.journal import DESCRIPTIONS_KEPT, SOURCE_BITS, Entry, JournalOverflow
@@ -42,6 +43,7 @@ class CallHistory:
         """A gang goes on to its next test only if everything was matched."""
         self._calls: list[dict[int, IssuedCall]] = [{} for _ in self.lengths]
         self._counts = [0] * len(self.lengths)
+        self._batches = [0] * len(self.lengths)
         self._kept = 0
         self._matching: Matching | None = None
         self.has_gaps = False
@@ -67,7 +69,9 @@ class CallHistory:
             self.has_gaps, self.lengths[rank] = True, end
             return True
         for position, (kind, value) in enumerate(entries, start):
-            if kind != Entry.ISSUED:
+            if kind == Entry.BATCH:
+                self._batches[rank] = position
+            elif kind != Entry.ISSUED:
                 self._amend(rank, position, kind, value)
             elif not self._issue(rank, position, value):
                 end = position  # Its description is still on the way.
@@ -84,14 +88,16 @@ class CallHistory:
         if len(self) <= 2 * max(self._kept, 2 * RECENT_CALLS * len(self._calls)):
             return
         oddities: _Oddities = collections.defaultdict(set)
+        knot = streams.find_knot(self.matching())
+        knotted = knot.matches if knot else set()
         for matched in self.matching().matches:
-            if self._is_settled(matched, oddities):
+            if matched not in knotted and self._is_settled(matched, oddities):
                 for part in matched.parts:
                     del self._calls[part.rank][part.position]
         self._kept, self._matching = len(self), None
 
     def _is_settled(self, matched: MatchedCalls, oddities: _Oddities) -> bool:
-        if matched.absent or matched.awaits_source:
+        if matched.absent or matched.awaits_source or any(part.connects for part in matched.parts):
             return False
         if any(part.ordinal > self._counts[part.rank] - RECENT_CALLS for part in matched.parts):
             return False
@@ -111,7 +117,9 @@ class CallHistory:
             self._oldest_described[rank] += 1
         self._counts[rank] = ordinal = self._counts[rank] + 1
         waited_at = position if call.blocking else None
-        self._calls[rank][position] = IssuedCall(rank, position, call, ordinal, waited_at)
+        self._calls[rank][position] = issued = IssuedCall(rank, position, call, ordinal, waited_at)
+        if call.batched:
+            issued.batch = self._batches[rank]
         return True
 
     def _amend(self, rank: int, position: int, kind: int, value: int) -> None:
@@ -124,6 +132,8 @@ class CallHistory:
             del calls[value]
         elif kind == Entry.DROPPED:
             earlier.dropped = True
+        elif kind == Entry.CONNECTS:
+            earlier.connects = True
         elif kind == Entry.RECEIVED:
             self._learn_source(earlier, value % (1 << SOURCE_BITS))
         elif earlier.waited_at is None:

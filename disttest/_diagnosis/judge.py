@@ -14,6 +14,7 @@ from disttest._diagnosis.findings import (
     divergence,
     failures,
     hangs,
+    nccl,
     out_of_step,
     silent,
 )
@@ -22,6 +23,14 @@ from disttest._diagnosis.records import Deadlocked, Halt, Interrupted, RankRecor
 from disttest._diagnosis.verdict import Outcome, Verdict
 from disttest._diagnosis.waits import Waits
 from disttest._protocol.events import Health, Origin
+
+_EXPLAIN_A_HALT = (
+    causes.Mismatch,
+    causes.LoneSkip,
+    causes.CrossedTags,
+    causes.HalfBatched,
+    causes.StreamKnot,
+)
 
 
 @dataclasses.dataclass
@@ -39,7 +48,7 @@ class _Evidence:
 
     @functools.cached_property
     def rows(self) -> list[rows.Row]:
-        return rows.of_ranks(self.records, self.waits.by_rank())
+        return rows.of_ranks(self.records, self.waits.by_rank(), self.rules.is_dry_run)
 
     @functools.cached_property
     def doubts(self) -> list[causes.Doubt]:
@@ -71,7 +80,9 @@ def judge(
         outcome = Outcome.SKIPPED if evidence.all_skipped else Outcome.PASSED
         health = _health(evidence)
         return Verdict(outcome, records, matching, rules, health=health, doubts=evidence.doubts)
-    is_mid_step = halt is not None or any(each.raised or each.death for each in records)
+    is_mid_step = halt is not None or any(
+        each.raised or each.death or each.lost for each in records
+    )
     table = evidence.rows if is_mid_step else ()
     verdict = Verdict(
         Outcome.FAILED, records, matching, rules, [*found, *later], table, aftermath=aftermath
@@ -116,12 +127,24 @@ def _mismatch(evidence: _Evidence, found: list[Cause]) -> list[Cause]:
     return [first, *(dataclasses.replace(cause, is_consequence=True) for cause in found)]
 
 
+def _nccl_rules(evidence: _Evidence, found: list[Cause]) -> list[Cause]:
+    """Messages that went astray explain whatever follows. A hang that gloo let pass does not."""
+    records, matching, rules = evidence.records, evidence.matching, evidence.rules
+    if not rules.check_collectives or isinstance(evidence.halt, Interrupted):
+        return found
+    if crossed := nccl.crossed_tags(records, matching):
+        return [crossed, *found]
+    is_over = not rules.ends_gang and all(each.finished and not each.saw_error for each in records)
+    hang = nccl.may_hang(records, matching, is_over)
+    return [*found, hang] if hang else found
+
+
 def _halt(evidence: _Evidence, found: list[Cause]) -> list[Cause]:
     """A deadlock, a timeout or a signal. Only the last comes before the ranks' own failures."""
     halt = evidence.halt
     if halt is None:
         return found
-    is_explained = any(isinstance(cause, causes.Mismatch | causes.LoneSkip) for cause in found)
+    is_explained = any(isinstance(cause, _EXPLAIN_A_HALT) for cause in found)
     if isinstance(halt, Deadlocked) and is_explained:
         return found
     cause = hangs.halted(halt, evidence.records, evidence.waits, evidence.rows, evidence.rules)
@@ -203,11 +226,20 @@ def _earlier_parting(evidence: _Evidence, found: list[Cause]) -> list[Cause]:
     return [parting, dataclasses.replace(found[0], is_consequence=True), *found[1:]]
 
 
+def _lost_host(evidence: _Evidence, found: list[Cause]) -> list[Cause]:
+    """Nothing else in the step can be trusted, since a part of it is not known."""
+    if (lost := failures.lost_host(evidence.records)) is None:
+        return found
+    raised = (cause for cause in found if isinstance(cause, causes.Exceptions))
+    return [lost, *(dataclasses.replace(cause, is_consequence=True) for cause in raised)]
+
+
 # Each pass takes the causes so far, the first one first, and adds to them or reorders them.
 _PASSES: tuple[Callable[[_Evidence, list[Cause]], list[Cause]], ...] = (
     _rank_failures,
     _lone_skip,
     _mismatch,
+    _nccl_rules,
     _halt,
     _omissions,
     _corruption,
@@ -217,6 +249,7 @@ _PASSES: tuple[Callable[[_Evidence, list[Cause]], list[Cause]], ...] = (
     _source_of_lost_connection,
     _late_arrival,
     _earlier_parting,
+    _lost_host,
 )
 
 
@@ -263,7 +296,9 @@ def _xfail_reason(cause: Cause, records: Sequence[RankRecord]) -> str | None:
         cause = cause.timed_out
     if isinstance(cause, causes.Exceptions):
         return cause.first.xfail_reason
-    if isinstance(cause, causes.RejectedReport | causes.Interruption | causes.Silence):
+    if isinstance(
+        cause, causes.RejectedReport | causes.Interruption | causes.Silence | causes.HostLost
+    ):
         return None
     kind = errors.CollectiveWarning if isinstance(cause, causes.Doubt) else RuntimeError
     classes = {each.__name__ for each in (type(cause.error) if cause.error else kind).__mro__}

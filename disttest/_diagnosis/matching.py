@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from disttest._protocol.calls import Call, Family, Group, Layout
@@ -23,6 +23,7 @@ class Aspect(enum.Enum):
     ROOT = "root"
     REDUCE_OP = "reduce_op"
     SPLITS = "sends"
+    MODEL = "model_checksum"
 
     def of(self, call: Call) -> Any:
         return getattr(call, self.value)
@@ -44,6 +45,9 @@ class IssuedCall:
     """The rank that a receive from any source has heard from."""
     order_unknown: bool = False
     dropped: bool = False
+    batch: int | None = None
+    """The same for all the calls of one batch."""
+    connects: bool = False
 
 
 class LaidOut(NamedTuple):
@@ -96,10 +100,19 @@ class MatchedCalls:
         )
 
     @property
+    def differs_in_transport(self) -> bool:
+        """Whether a send and its receive on NCCL differ in their tags, or in being batched."""
+        send, receive = self.call, self.parts[-1].call
+        differs = (send.tag, send.batched) != (receive.tag, receive.batched)
+        return differs and send.point_to_point and send.has_nccl_rules
+
+    @property
     def oddity(self) -> int:
         """A number for the kind of thing that a report might say of it, or else 0."""
         if self.disagreement or self.call.group_destroyed or self.wrong_lane():
             return 1
+        if self.differs_in_transport:
+            return 4
         return 2 if self.differs_in_shape else 3 if self.differs_in_origin else 0
 
     def wrong_lane(self) -> list[LaidOut]:
@@ -134,7 +147,7 @@ class Matching:
             elif not call.point_to_point:
                 lanes[call.group][issued.rank].append(issued)
             else:
-                tag = 0 if call.on_stream else call.tag  # NCCL ignores tags.
+                tag = 0 if call.has_nccl_rules else call.tag  # NCCL ignores tags.
                 if call.family == Family.SEND:
                     sends[call.group, call.peer or 0, tag].append(issued)
                 else:
@@ -143,8 +156,23 @@ class Matching:
             self.matches.extend(_collectives(group, lane))
         for mailbox in dict.fromkeys([*sends, *receives]):
             self.matches.extend(_transfers(mailbox[0], sends[mailbox], receives[mailbox]))
+        groups = (*lanes, *(mailbox[0] for mailbox in (*sends, *receives)))
+        self.backends = {group.backend for group in groups}
         if len(lanes) + len(sends) > 1:
             self.matches.sort(key=lambda matched: min(part.position for part in matched.parts))
+
+    @classmethod
+    def of_matches(cls, size: int, matches: Iterable[MatchedCalls]) -> Matching:
+        """For calls that have been paired already."""
+        calls: list[list[IssuedCall]] = [[] for _ in range(size)]
+        matching = cls(calls)
+        matching.matches = sorted(matches, key=lambda each: min(p.position for p in each.parts))
+        for matched in matching.matches:
+            for part in matched.parts:
+                calls[part.rank].append(part)
+        for own in calls:
+            own.sort(key=lambda issued: issued.position)
+        return matching
 
     @functools.cached_property
     def mismatch(self) -> MatchedCalls | None:
@@ -192,7 +220,7 @@ def _collectives(group: Group, lane: Mapping[int, list[IssuedCall]]) -> Iterator
         absent: tuple[int, ...] = ()
         if len(parts) < len(row):
             absent = tuple(rank for rank, part in zip(group.members, row, strict=True) if not part)
-        yield MatchedCalls(parts, absent, _disagreement(parts))
+        yield MatchedCalls(parts, absent, find_disagreement(parts))
 
 
 def _transfers(
@@ -215,7 +243,7 @@ def _transfers(
         if candidates:
             parts = [waiting[candidates[0]].popleft(), receive]
             yield MatchedCalls(
-                parts, (), None if guessed else _disagreement(parts), guessed, is_open
+                parts, (), None if guessed else find_disagreement(parts), guessed, is_open
             )
         else:
             yield MatchedCalls([receive], tuple(sorted(sources)), None, guessed, is_open)
@@ -223,7 +251,7 @@ def _transfers(
         yield MatchedCalls([send], (send.call.peer or 0,), None, unsure_from is not None)
 
 
-def _disagreement(parts: Sequence[IssuedCall]) -> Aspect | None:
+def find_disagreement(parts: Sequence[IssuedCall]) -> Aspect | None:
     calls = [part.call for part in parts]
     if _are_one(calls) and calls[0].sends is None:
         return None
@@ -244,6 +272,10 @@ def _disagreement(parts: Sequence[IssuedCall]) -> Aspect | None:
 def _wrong_splits(parts: Sequence[IssuedCall]) -> Iterator[tuple[IssuedCall, IssuedCall]]:
     if (group := parts[0].call.group) is None or parts[0].call.sends is None:
         return
+    sides = [side for part in parts for side in (part.call.sends, part.call.receives)]
+    distinct = {id(side): side for side in sides if side}.values()
+    if len({count * side.row for side in distinct for count in set(side.sizes)}) == 1:
+        return  # All are even, which spares a large group the look at each pair.
     index = {rank: at for at, rank in enumerate(group.members)}
     for sender, receiver in itertools.product(parts, repeat=2):
         sent, expected = sender.call.sends, receiver.call.receives

@@ -11,6 +11,7 @@ from typing import Any
 from disttest._config.process_context import SKEW_SECONDS
 from disttest._protocol import events
 from disttest._protocol.events import FaultKind, Origin
+from disttest._protocol.places import Node
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,12 +56,16 @@ class RankRecord:
     death: Death | None = None
     gone: bool = False
     """Its process has ended, for whatever reason."""
+    lost: str | None = None
+    """Why its host can no longer be reached."""
     expects_failure: events.ExpectsFailure | None = None
     planned: list[events.Fault] = dataclasses.field(default_factory=list)
     fired: list[events.Fault] = dataclasses.field(default_factory=list)
     races: list[events.Raced] = dataclasses.field(default_factory=list)
     steps: list[events.Stepped] = dataclasses.field(default_factory=list)
     may_have_averaged: bool = False
+    is_undecided: bool = False
+    """In a dry run, it is not known how it would go on."""
     reply: events.ProbeReply | None = None
     earlier_reply: events.ProbeReply | None = None
     unresponsive: bool = False
@@ -166,6 +171,9 @@ class Rules:
     """For a torch test case that declares one."""
     allows_any_exit: bool = False
     single_process: bool = False
+    is_dry_run: bool = False
+    nodes: tuple[Node, ...] = ()
+    """Empty if there is only one."""
 
     @property
     def deadline(self) -> float:

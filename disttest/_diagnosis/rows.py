@@ -9,12 +9,15 @@ from collections.abc import Mapping, Sequence
 
 from disttest._diagnosis import stacks
 from disttest._diagnosis.branches import conditions_around
-from disttest._diagnosis.matching import MatchedCalls
+from disttest._diagnosis.matching import IssuedCall, MatchedCalls
 from disttest._diagnosis.records import RankRecord
 from disttest._diagnosis.waits import Wait
 from disttest._platform import frames
 from disttest._protocol.calls import Call, Chain, Site
 from disttest._protocol.events import Activity
+
+# With more rows than this, those that differ only in their groups are folded too.
+_MOST_BY_GROUP = 8
 
 
 class Doing(enum.Enum):
@@ -29,9 +32,12 @@ class Doing(enum.Enum):
     FINISHED = enum.auto()
     BYSTANDER = enum.auto()
     """It has finished, and no rank waits for it."""
+    UNDECIDED = enum.auto()
+    """A dry run cannot tell."""
     SKIPPED = enum.auto()
     FAILED = enum.auto()
     DIED = enum.auto()
+    LOST = enum.auto()
     KILLED_BY_TEST = enum.auto()
     FROZEN_BY_TEST = enum.auto()
 
@@ -47,6 +53,10 @@ class Row:
     ranks: tuple[int, ...] = ()
     peers: tuple[int | None, ...] = ()
     """For a send or a receive, the peer of each rank."""
+    other_groups: int = 0
+    """On how many groups, beside that of `call`, these ranks do the same."""
+    is_aside: bool = False
+    """No rank waits for these, but some do for others on the same line."""
 
     @property
     def is_busy(self) -> bool:
@@ -58,14 +68,21 @@ class Row:
         return self.call.handling if self.call else None
 
 
-def of_ranks(records: Sequence[RankRecord], waits: Mapping[int, Wait]) -> list[Row]:
-    awaited = {rank for wait in waits.values() for rank in wait.absent}
+def of_ranks(
+    records: Sequence[RankRecord], waits: Mapping[int, Wait], singles_out: bool = False
+) -> list[Row]:
+    """With `singles_out`, the ranks that others wait for do not share a row with the rest."""
+    awaited = set().union(*{id(wait.absent): wait.absent for wait in waits.values()}.values())
     rows = {}
     for record in filter(lambda record: record.takes_part, records):
         wait = waits.get(record.rank)
         row = _calling(Doing.WAITING, wait.call, record) if wait else _not_waiting(record)
         is_bystander = row.doing is Doing.FINISHED and awaited and record.rank not in awaited
         rows[record.rank] = Row(Doing.BYSTANDER) if is_bystander else row
+    lines = {rows[rank].site for rank in awaited & waits.keys()} if singles_out else ()
+    for rank in waits.keys() - awaited if lines else ():
+        if rows[rank].site in lines:
+            rows[rank] = dataclasses.replace(rows[rank], is_aside=True)
     return _fold(rows)
 
 
@@ -74,6 +91,13 @@ def of_calls(matched: MatchedCalls, records: Sequence[RankRecord]) -> list[Row]:
         part.rank: _calling(Doing.CALLED, part.call, records[part.rank]) for part in matched.parts
     }
     return _fold(rows | dict.fromkeys(matched.absent, Row(Doing.NO_SUCH_CALL)))
+
+
+def of_waiting(calls: Sequence[IssuedCall], records: Sequence[RankRecord]) -> list[Row]:
+    """For ranks that would wait in those calls, wherever they are in fact."""
+    return _fold(
+        {each.rank: _calling(Doing.WAITING, each.call, records[each.rank]) for each in calls}
+    )
 
 
 def _calling(doing: Doing, call: Call, record: RankRecord) -> Row:
@@ -87,6 +111,8 @@ def _calling(doing: Doing, call: Call, record: RankRecord) -> Row:
 
 def _not_waiting(record: RankRecord) -> Row:
     main = record.reply.main if record.reply else None
+    if record.lost:
+        return Row(Doing.LOST)
     if record.struck_on_purpose:
         doing = Doing.KILLED_BY_TEST if record.killed_on_purpose else Doing.FROZEN_BY_TEST
         return Row(doing, site=record.fired[-1].site)
@@ -95,6 +121,8 @@ def _not_waiting(record: RankRecord) -> Row:
         return Row(Doing.DIED, site=stacks.site(record.stack))
     if record.has_failed:
         return Row(Doing.FAILED, site=record.raised[-1].site)
+    if record.is_undecided:
+        return Row(Doing.UNDECIDED)
     if record.skipped:
         return Row(Doing.SKIPPED, site=record.skipped.site)
     if record.finished or has_quit or (main and main.activity is Activity.DRAINS_GPU):
@@ -109,17 +137,21 @@ def _fold(rows: Mapping[int, Row]) -> list[Row]:
     """The odd ranks out come first: the fewest, and among as few those that others wait for."""
     alike: dict[Row, dict[int, int | None]] = collections.defaultdict(dict)
     for rank, row in sorted(rows.items()):
-        call = row.call and dataclasses.replace(row.call, peer=None)
+        call = row.call
+        if call and call.peer is not None:
+            call = dataclasses.replace(call, peer=None)
         alike[dataclasses.replace(row, call=call)][rank] = row.call.peer if row.call else None
     folded = [
         dataclasses.replace(row, ranks=tuple(peers), peers=tuple(peers.values()))
         for row, peers in alike.items()
     ]
+    if len(folded) > _MOST_BY_GROUP:
+        folded = _fold_groups(folded)
     sizes = collections.Counter(len(row.ranks) for row in folded if row.call)
     return sorted(
         folded,
         key=lambda row: (
-            row.doing is Doing.BYSTANDER,
+            row.is_aside or row.doing in (Doing.BYSTANDER, Doing.UNDECIDED),
             not row.handling,
             len(row.ranks),
             bool(row.call),
@@ -127,3 +159,23 @@ def _fold(rows: Mapping[int, Row]) -> list[Row]:
             -row.ranks[0],
         ),
     )
+
+
+def _fold_groups(rows: Sequence[Row]) -> list[Row]:
+    """In a large mesh each group along a dimension would have a row of its own."""
+    alike: dict[object, list[Row]] = collections.defaultdict(list)
+    for row in rows:
+        call, group = row.call, row.call and row.call.group
+        if call and group:
+            root = group.members.index(call.root) if call.root in group.members else None
+            call = dataclasses.replace(call, group=None, root=root)
+        size = len(group.members) if group else 0
+        alike[row.doing, call, row.site, row.chain, row.is_aside, size].append(row)
+    folded = []
+    for same in alike.values():
+        pairs = sorted(pair for row in same for pair in zip(row.ranks, row.peers, strict=True))
+        ranks, peers = zip(*pairs, strict=True)
+        folded.append(
+            dataclasses.replace(same[0], ranks=ranks, peers=peers, other_groups=len(same) - 1)
+        )
+    return folded

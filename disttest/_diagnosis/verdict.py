@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from disttest._diagnosis import causes
 from disttest._diagnosis.causes import Cause, Doubt
 from disttest._diagnosis.matching import Matching
 from disttest._diagnosis.records import RankRecord, Rules
 from disttest._diagnosis.rows import Row
+from disttest._protocol.dry_run import Undecided
 from disttest._protocol.events import Health
 
 
@@ -40,6 +41,8 @@ class Verdict:
     xfail_reason: str | None = None
     aftermath: Sequence[Cause] = ()
     """Those of the causes that came in teardown, but cannot be put down to the first failure."""
+    undecided: Mapping[Undecided, Sequence[int]] = dataclasses.field(default_factory=dict)
+    """Why a dry run could not judge the test, with the ranks that had each need."""
 
     @property
     def failed(self) -> bool:
@@ -55,7 +58,7 @@ class Verdict:
         """The cause that ends the whole run, if one does."""
         for cause in self.causes:
             ends_run = isinstance(cause, causes.Exceptions) and cause.first.ends_run
-            if ends_run or isinstance(cause, causes.Interruption):
+            if ends_run or isinstance(cause, causes.Interruption | causes.HostLost):
                 return cause
         return None
 

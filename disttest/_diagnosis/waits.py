@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 
+from disttest._diagnosis import streams
 from disttest._diagnosis.matching import Aspect, IssuedCall, MatchedCalls, Matching
 from disttest._diagnosis.records import RankRecord
-from disttest._protocol.calls import Call, Family
-from disttest._protocol.events import Activity, ProbeReply, ThreadView
+from disttest._protocol.calls import NCCL, Call, Family
+from disttest._protocol.events import LEAST_STALL, Activity, ProbeReply, ThreadView
+
+# Small messages get through in spite of NCCL's rules, and a long kernel is no hang.
+_STALL_THAT_PROVES_THE_WORST = 8.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +26,6 @@ class Wait:
     """It cannot end unless another rank issues something."""
     may_be_working: bool = False
     """It may be able to end all the same, in which case the gang is not idle."""
-    host_is_free: bool = False
-    """Only the rank's CUDA stream is known to wait."""
     dropped: IssuedCall | None = None
     """The partner's call, which was cancelled when its handle went."""
 
@@ -39,13 +40,24 @@ class Waits:
         self._matching = matching
         self._check_collectives = check_collectives
         self._replies = {each.rank: each.reply for each in records if each.reply}
-        self.on_streams = _stream_waits(matching, self._replies, check_collectives)
+        self.on_streams: dict[int, Wait] = {}
+        """For each rank whose main thread waits for a GPU that is stuck."""
+        if NCCL in matching.backends:
+            self._play = self._play_streams()
+            waits = {rank: self._on_stream(rank, each.main) for rank, each in self._replies.items()}
+            self.on_streams = {rank: wait for rank, wait in waits.items() if wait}
 
     def by_rank(self) -> dict[int, Wait]:
         """What holds up each rank that has neither finished nor failed."""
         found = {}
         for record in self._records:
-            if record.finished or record.death or record.has_failed or record.frozen_on_purpose:
+            if (
+                record.finished
+                or record.death
+                or record.lost
+                or record.has_failed
+                or record.frozen_on_purpose
+            ):
                 continue
             if wait := self.on_streams.get(record.rank) or self._of_main_thread(record.rank):
                 found[record.rank] = wait
@@ -72,7 +84,10 @@ class Waits:
             return _rendezvous_wait(thread.call, self._replies)
         if thread.activity is Activity.WAITS_FOR_KEYS:
             others = tuple(each.rank for each in self._records if each.rank != rank)
-            return Wait(thread.call, others, hopeless=not thread.uncertain, may_be_working=True)
+            may_come = thread.uncertain or any(each.has_helpers for each in self._replies.values())
+            return Wait(thread.call, others, hopeless=not may_come, may_be_working=True)
+        if thread.call.on_stream and NCCL in self._matching.backends:
+            return self._on_stream(rank, thread) or Wait(thread.call)
         if found := self._matching.find(rank, thread.position):
             return self._wait_for(*found, unsure=thread.uncertain)
         return Wait(thread.call)
@@ -87,12 +102,53 @@ class Waits:
 
     def _native_wait(self, rank: int) -> Wait | None:
         for issued in self._matching.calls[rank]:
-            if issued.call.point_to_point or issued.call.family == Family.NEW_GROUP:
+            call = issued.call
+            if call.point_to_point or call.on_stream or call.family == Family.NEW_GROUP:
                 continue
             found = self._matching.find(rank, issued.position)
             if found and (wait := self._wait_for(*found, unsure=True)).hopeless:
                 return wait
         return None
+
+    def _play_streams(self) -> streams.Play:
+        stalls = [
+            reply.main.stalled_for
+            for rank, reply in self._replies.items()
+            if self._records[rank].is_at_work
+        ]
+        is_strict = min(stalls, default=0) >= _STALL_THAT_PROVES_THE_WORST
+
+        def can_meet(matched: MatchedCalls) -> bool:
+            is_apart = is_strict and len({part.call.batched for part in matched.parts}) > 1
+            is_apart &= matched.call.point_to_point
+            return not (matched.absent or is_apart or _is_garbled(matched, self._check_collectives))
+
+        return streams.Play(self._matching, NCCL, is_strict, can_meet)
+
+    def _on_stream(self, rank: int, thread: ThreadView) -> Wait | None:
+        """A host that is still working may yet abort the group, so only a blocked one waits."""
+        if self._replies[rank].has_aborted:
+            return None
+        play, is_stalled = self._play, thread.stalled_for >= LEAST_STALL
+        inside = (
+            thread.activity is Activity.WAITS_FOR_CALL and thread.call and thread.call.on_stream
+        )
+        found = self._matching.find(rank, thread.position) if inside else None
+        if found and (strangers := play.strangers(found[0])):
+            return Wait(found[0].call, strangers, hopeless=True)
+        drains = thread.activity in (Activity.WAITS_FOR_GPU, Activity.DRAINS_GPU)
+
+        def is_awaited(launch: streams.Launch) -> bool:
+            call = launch.first.call
+            is_waited = launch.waited_at is not None or call.waited_unseen or call.is_functional
+            return drains or (is_stalled and (is_waited or found in launch.parts))
+
+        stuck = [launch for launch in play.launches[rank] if not launch.ended.has_come]
+        if not (awaited := list(filter(is_awaited, stuck))):
+            return None
+        running = (each for each in (*awaited, *stuck) if each.started.has_come)
+        issued, absent = play.unmet(next(running, awaited[0]))
+        return Wait(issued.call, absent, hopeless=True)
 
     def _wait_for(self, issued: IssuedCall, matched: MatchedCalls, unsure: bool) -> Wait:
         call = issued.call
@@ -126,47 +182,3 @@ def _rendezvous_wait(call: Call, replies: Mapping[int, ProbeReply]) -> Wait:
 
     absent = tuple(rank for rank in group.members if not has_come(rank))
     return Wait(call, absent, hopeless=bool(absent))
-
-
-def _stream_waits(
-    matching: Matching, replies: Mapping[int, ProbeReply], check_collectives: bool
-) -> dict[int, Wait]:
-    """NCCL's calls return at once, so play the streams forward to see where each one sticks."""
-    draining = {rank for rank, each in replies.items() if each.main.activity is Activity.DRAINS_GPU}
-    queues: dict[int, list[tuple[float, IssuedCall, MatchedCalls]]] = {}
-    for rank, calls in enumerate(matching.calls):
-        # Work on one stream does not hold up another.
-        has_one_stream = len({issued.call.stream for issued in calls} - {None}) <= 1
-        queue = []
-        for issued in calls:
-            call = issued.call
-            found = call.on_stream and matching.find(rank, issued.position)
-            # What a rank only gives may fit in a buffer, and so not hold up its stream.
-            only_gives = call.family == Family.SEND or call.root is not None
-            if found and issued.waited_at is not None and has_one_stream and not only_gives:
-                queue.append((float(issued.waited_at), *found))
-            elif found and rank in draining:
-                queue.append((math.inf, *found))
-        queues[rank] = sorted(queue, key=lambda entry: entry[0], reverse=True)
-
-    def missing(matched: MatchedCalls) -> tuple[int, ...]:
-        behind = (
-            part.rank
-            for part in matched.parts
-            if queues[part.rank] and queues[part.rank][-1][0] < part.position
-        )
-        return (*matched.absent, *behind)
-
-    def can_end(matched: MatchedCalls) -> bool:
-        return not missing(matched) and not _is_garbled(matched, check_collectives)
-
-    while ready := [queue for queue in queues.values() if queue and can_end(queue[-1][2])]:
-        for queue in ready:
-            queue.pop()
-    return {
-        rank: Wait(
-            queue[-1][1].call, missing(queue[-1][2]), True, host_is_free=rank not in draining
-        )
-        for rank, queue in queues.items()
-        if queue
-    }

@@ -22,6 +22,7 @@ class Arguments:
 
     for_pytest: list[str]
     preload: list[str]
+    watch: bool
 
 
 def help_text() -> str:
@@ -41,6 +42,7 @@ def translate(argv: Sequence[str], bazel: BazelEnvironment) -> Arguments:
     # The user's own arguments come later, and so win.
     for_pytest = ["-p", process_context.LAUNCHER_PLUGIN, *_bazel_defaults(bazel)]
     preload: list[str] = []
+    watch = False
     tokens = iter(argv)
     for token in tokens:
         flag, equals, value = token.partition("=")
@@ -52,7 +54,10 @@ def translate(argv: Sequence[str], bazel: BazelEnvironment) -> Arguments:
         if option.metavar is None:
             if equals:
                 raise BadArgument(f"{flag} takes no value")
-            for_pytest.append(translated)
+            if option.name == "watch":  # Each run is an ordinary one.
+                watch = True
+            else:
+                for_pytest.append(translated)
             continue
         if not equals and (value := next(tokens, "")) == "":
             raise BadArgument(f"{flag} needs a value: {option.help}")
@@ -62,7 +67,7 @@ def translate(argv: Sequence[str], bazel: BazelEnvironment) -> Arguments:
             raise BadArgument(f"{flag} {error}") from None
         for_pytest.append(f"{translated}={value}")
         preload += parsed if option.name == "preload" else []
-    return Arguments(for_pytest, preload)
+    return Arguments(for_pytest, preload, watch)
 
 
 def likely_meant(flag: str) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,10 @@ class BazelCoverage:
         self._measurement.save()
         combined = coverage.Coverage(str(self._scratch / "coverage"), config_file=False)
         combined.combine()
+        if self._bazel.coverage_manifest is not None:
+            # A file that nothing imported counts as not run, rather than not at all.
+            combined.get_data().add_arcs({})
+            combined.get_data().touch_files(list(filter(os.path.exists, self._names)))
         draft = self._scratch / "lcov"
         with contextlib.suppress(coverage.exceptions.NoDataError):
             combined.lcov_report(outfile=str(draft), ignore_errors=True)
@@ -60,8 +65,12 @@ def _instrumented_files(bazel: BazelEnvironment) -> dict[str, str]:
         names = [str(path) for path in Path().rglob("*.py")]
     else:
         names = bazel.coverage_manifest.read_text("utf-8").splitlines()
-    paths = {name: name.replace("external/", "../", name.startswith("external/")) for name in names}
-    return {os.path.realpath(path): name for name, path in paths.items() if name.endswith(".py")}
+    return {os.path.realpath(_in_runfiles(name)): name for name in names if name.endswith(".py")}
+
+
+def _in_runfiles(name: str) -> str:
+    """Generated files lie beside the sources there, and other modules beside the main one."""
+    return re.sub(r"^external/", "../", re.sub(r"^bazel-out/[^/]+/bin/", "", name))
 
 
 def _as_pattern(path: str) -> str:

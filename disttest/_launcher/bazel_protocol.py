@@ -1,14 +1,16 @@
-"""Bazel's test filter and shards, and what an empty selection means."""
+"""Bazel's test filter and shards, and what to tell it of the tests that did not run."""
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 
 import pytest
 
 from disttest._config.bazel import BazelEnvironment
 from disttest._controller.expansion import ORIGINAL
+from disttest._controller.interrupts import INTERRUPTS
 from disttest._platform import pytest_private
 
 
@@ -19,6 +21,9 @@ class BazelProtocol:
         self._bazel = bazel
         self._suite_has_tests = False
         self._outcomes: set[str] = set()
+        self._started: set[str] = set()
+        self._have_a_result: set[str] = set()
+        self._filter_warning: str | None = None
 
     def pytest_itemcollected(self) -> None:
         self._suite_has_tests = True
@@ -30,6 +35,9 @@ class BazelProtocol:
         result = yield
         bazel = self._bazel
         chosen = _filtered(items, bazel.test_filter) if bazel.test_filter else items
+        if items and not chosen and bazel.shard_index == 0:
+            self._filter_warning = f"--test_filter={bazel.test_filter} matches no test"
+            bazel.warn(self._filter_warning)
         if bazel.shard_count > 1:
             # By name, so that shards agree even if a plugin shuffles the tests.
             chosen = sorted(chosen, key=lambda item: item.nodeid)
@@ -44,13 +52,25 @@ class BazelProtocol:
         if report.skipped:
             self._outcomes.add(report.outcome)
 
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._started.add(nodeid)
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "call" or not report.passed:
             self._outcomes.add("xfailed" if hasattr(report, "wasxfail") else report.outcome)
+            self._have_a_result.add(report.nodeid)
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._filter_warning:
+            terminalreporter.write_line(f"disttest: {self._filter_warning}", yellow=True)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         bazel = self._bazel
+        interrupts = session.config.stash.get(INTERRUPTS, None)
+        if bazel.xml_file is not None and interrupts is not None and interrupts.reason:
+            reports = self._reports_of_the_unfinished(session, interrupts.reason)
+            pytest_private.add_to_junit(session.config, reports)
         all_skipped = self._outcomes == {"skipped"}
         if all_skipped:
             bazel.warn("Every test was skipped")
@@ -58,6 +78,21 @@ class BazelProtocol:
             is_a_share = self._suite_has_tests and (bazel.test_filter or bazel.shard_count > 1)
             if is_a_share or (all_skipped and bazel.target):
                 session.exitstatus = pytest.ExitCode.OK
+
+    def _reports_of_the_unfinished(
+        self, session: pytest.Session, reason: str
+    ) -> Iterator[pytest.TestReport]:
+        """A test that is missing from the XML looks deleted to whatever keeps a test's history."""
+        for item in session.items:
+            if item.nodeid in self._have_a_result:
+                continue
+            report = functools.partial(pytest.TestReport, item.nodeid, item.location, {})
+            if item.nodeid in self._started:
+                yield report("failed", f"interrupted: {reason}", "call")
+            else:
+                skip = (str(item.path), (item.location[1] or 0) + 1, f"not run: {reason}")
+                yield report("skipped", skip, "setup")
+            yield report("passed", None, "teardown")
 
 
 def _filtered(items: list[pytest.Item], text: str) -> list[pytest.Item]:

@@ -21,6 +21,7 @@ INTERNAL_ERROR = 3
 
 
 def run_guarded(controller: Callable[[], int], bazel: BazelEnvironment) -> int:
+    """Returns the code with which this process must now exit."""
     if bazel.premature_exit_file is not None:
         bazel.premature_exit_file.touch()
     result_read, result_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -32,8 +33,9 @@ def run_guarded(controller: Callable[[], int], bazel: BazelEnvironment) -> int:
         processes.die_with(launcher)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         _run_and_exit(controller, result_write)
+    # The signals stay blocked, so that a late one cannot take the place of the run's code.
+    # torchrun sends one to all its processes as soon as the first has exited with a failure.
     ending, was_signalled = _wait(pid)
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
         code = os.read(result_read, 1)[0]
     except BlockingIOError:

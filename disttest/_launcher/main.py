@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 from disttest._config.bazel import BazelEnvironment
-from disttest._launcher import arguments, guard
+from disttest._launcher import arguments, guard, job_entry
 from disttest._platform import infrastructure
 from disttest._zygote import imports
 
@@ -27,9 +27,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         translated = arguments.translate(argv, bazel)
     except (arguments.BadArgument, ValueError) as error:
         return _refuse(error)
+    if translated.watch:
+        return _watch(translated, bazel)
+    if (code := job_entry.early_exit_code(translated.for_pytest)) is not None:
+        return code
     if bazel.shard_status_file is not None:
         bazel.shard_status_file.touch()
     return guard.run_guarded(lambda: _control(translated, bazel, started), bazel)
+
+
+def _watch(translated: arguments.Arguments, bazel: BazelEnvironment) -> int:
+    from disttest._launcher.watch import supervisor
+
+    try:
+        supervisor.check(translated, bazel)
+    except arguments.BadArgument as error:
+        return _refuse(error)
+    return supervisor.Supervisor(translated, bazel).run()
 
 
 def _control(translated: arguments.Arguments, bazel: BazelEnvironment, started: float) -> int:

@@ -14,10 +14,10 @@ import pytest
 
 from disttest import _plugin
 from disttest._config import absl_flags, process_context
-from disttest._controller.import_prediction import ImportRelay
 from disttest._controller.pool import ABSL_FLAGS
 from disttest._launcher import arguments
-from disttest._zygote.client import ZYGOTE
+
+pytest_plugins = ["disttest._launcher.file_names"]
 
 
 def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -44,27 +44,20 @@ def pytest_load_initial_conftests(
         flags = tuple(arg for arg in (*unknown, *known.file_or_dir) if arg.startswith("--"))
         for flag, following in itertools.pairwise(args):
             # pytest would take the value for a path, and complain of that instead.
-            is_value = following in known.file_or_dir and not os.path.exists(
-                following.partition("::")[0]
+            path = following.partition("::")[0]
+            is_value = following in known.file_or_dir and not (
+                os.path.isdir(path) or path.endswith(".py")
             )
-            if flag in flags and "=" not in flag and is_value and arguments.likely_meant(flag):
-                raise _unknown([flag])
+            if flag in flags and "=" not in flag and is_value and following not in flags:
+                if arguments.likely_meant(flag):
+                    raise _unknown([flag])
+                raise pytest.UsageError(
+                    f"{following} is no test file or folder. If it is the value of the absl flag "
+                    f"{flag}, write {flag}={following}"
+                )
         args[:] = [arg for arg in args if arg not in flags]
         early_config.stash[ABSL_FLAGS] = flags
     return result
-
-
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
-    config = session.config
-    if ZYGOTE not in config.stash or config.option.collectonly:
-        return (yield)
-    relay = ImportRelay(config.stash[ZYGOTE].import_modules)
-    sys.meta_path.insert(0, relay)
-    try:
-        return (yield)
-    finally:
-        sys.meta_path.remove(relay)
 
 
 def pytest_collection_modifyitems(session: pytest.Session, config: pytest.Config) -> None:

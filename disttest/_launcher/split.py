@@ -8,6 +8,7 @@ import time
 import pytest
 
 from disttest._config.bazel import BazelEnvironment
+from disttest._controller import import_relay
 from disttest._controller.interrupts import INTERRUPTS, Interrupts
 from disttest._launcher import closed_output
 from disttest._launcher.bazel_coverage import BazelCoverage
@@ -23,30 +24,36 @@ from disttest._zygote.fork_point import ForkPoint
 
 def run_pytest(args: list[str], bazel: BazelEnvironment, started: float) -> int:
     scratch = Scratch.create()
-
-    def split(config: pytest.Config) -> Birth | None:
-        channel, far = Channel.pair()
-        processes.flush_output()
-        if (pid := os.fork()) == 0:
-            channel.close()
-            return server.serve(Channel(far), scratch)
-        os.close(far)
-        # For the children of the ranks, should the zygote itself be killed.
-        processes.adopt_orphans()
-        config.add_cleanup(processes.end_descendants)
-        config.stash[ZYGOTE] = zygote = Zygote(pid, channel, scratch, lambda: os.waitpid(pid, 0))
-        config.add_cleanup(zygote.close)
-        config.stash[INTERRUPTS] = interrupts = _interrupts(bazel, started)
-        closed_output.survive(lambda: interrupts.request("the run's output was closed"))
-        config.pluginmanager.register(BazelProtocol(bazel))
-        if bazel.coverage_dir is not None:
-            config.pluginmanager.register(BazelCoverage(bazel, scratch.root))
-        return None
-
     try:
-        return ForkPoint(split).run_pytest(args)
+        return ForkPoint(lambda config: split(config, scratch, bazel, started)).run_pytest(args)
     finally:
         scratch.remove()
+
+
+def split(
+    config: pytest.Config, scratch: Scratch, bazel: BazelEnvironment, started: float
+) -> Birth | None:
+    """Returns None in the controller, and a Birth in each rank."""
+    import_relay.note_test_paths(config)
+    channel, far = Channel.pair()
+    processes.flush_output()
+    if (pid := os.fork()) == 0:
+        channel.close()
+        return server.serve(Channel(far), scratch)
+    os.close(far)
+    # For the children of the ranks, should the zygote itself be killed.
+    processes.adopt_orphans()
+    config.add_cleanup(processes.end_descendants)
+    config.stash[ZYGOTE] = zygote = Zygote(pid, channel, scratch, lambda: os.waitpid(pid, 0))
+    config.add_cleanup(zygote.close)
+    config.stash[INTERRUPTS] = interrupts = _interrupts(bazel, started)
+    closed_output.survive(lambda: interrupts.request("the run's output was closed"))
+    config.pluginmanager.register(BazelProtocol(bazel))
+    if bazel.coverage_dir is not None:
+        config.pluginmanager.register(BazelCoverage(bazel, scratch.root))
+    if not getattr(config.known_args_namespace, "collectonly", False):
+        config.pluginmanager.register(import_relay.ImportRelay(config, zygote))
+    return None
 
 
 def _interrupts(bazel: BazelEnvironment, started: float) -> Interrupts:

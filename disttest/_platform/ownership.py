@@ -33,7 +33,7 @@ class Owner(enum.Enum):
     """Part of what runs a test, and so of no interest in a stack."""
 
 
-def note_test_file(path: os.PathLike[str]) -> None:
+def note_test_file(path: str | os.PathLike[str]) -> None:
     """Makes the package that holds a test the user's, even if it is installed."""
     if (name := os.fspath(path)) not in _test_files:
         _test_files.add(name)

@@ -13,7 +13,9 @@ from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
+_PR_SET_NAME, _PR_GET_NAME = 15, 16
 _PR_SET_CHILD_SUBREAPER = 36
+_HOLDER_NAME = b"disttest-holder"
 # These remove what their clients left in /dev/shm, and exit, soon after the last client has gone.
 _CLEANERS = (b"multiprocessing.resource_tracker", b"torch_shm_manager")
 _CLEANER_PATIENCE = 3.0
@@ -26,10 +28,28 @@ def adopt_orphans() -> None:
     libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def die_with(parent: int) -> None:
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+def die_with(parent: int, number: int = signal.SIGKILL) -> None:
+    libc.prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
     if os.getppid() != parent:
         os._exit(1)
+
+
+@contextlib.contextmanager
+def named_as_holder() -> Iterator[None]:
+    """For `is_holder`. A child gets the old name back when it leaves the block."""
+    libc.prctl(_PR_GET_NAME, before := ctypes.create_string_buffer(16), 0, 0, 0)
+    libc.prctl(_PR_SET_NAME, _HOLDER_NAME, 0, 0, 0)
+    try:
+        yield
+    finally:
+        libc.prctl(_PR_SET_NAME, before, 0, 0, 0)
+
+
+def is_holder(pid: int) -> bool:
+    """Whether it only keeps libraries imported, and so runs none of a test's code."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/comm").read_bytes().strip() == _HOLDER_NAME
+    return False
 
 
 def flush_output() -> None:
@@ -52,6 +72,15 @@ def describe_exit(code: int) -> str:
 def is_stopped(pid: int) -> bool:
     """By a signal or by a debugger."""
     return _status_fields(pid)[:1] in (["T"], ["t"])
+
+
+def ancestors() -> Iterator[tuple[int, list[str]]]:
+    """The id and the command line of each, from this process's parent on."""
+    pid = os.getppid()
+    with contextlib.suppress(OSError, IndexError):
+        while pid > 0:
+            yield pid, os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
+            pid = int(_status_fields(pid)[1])
 
 
 def helpers_of(parents: Collection[int]) -> list[int]:
@@ -88,7 +117,7 @@ def reap() -> Iterator[tuple[int, int]]:
 def end_descendants() -> None:
     """For a process that adopts orphans: each round's kills hand it the next generation."""
     patience = time.monotonic() + _CLEANER_PATIENCE
-    while _has_children():
+    while has_children():
         children = _children([os.getpid()])
         cleaners = set(filter(_is_cleaner, children)) if time.monotonic() < patience else set()
         killed = []
@@ -111,7 +140,7 @@ def _is_cleaner(pid: int) -> bool:
     return False
 
 
-def _has_children() -> bool:
+def has_children() -> bool:
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:

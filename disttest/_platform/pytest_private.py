@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import logging
 import pdb
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import pytest
@@ -211,3 +213,32 @@ def take_shortcuts(config: pytest.Config) -> None:
     # This only warns, which the controller has done, and is most of a session's start-up.
     with contextlib.suppress(AttributeError):
         _private("fixtures", "FixtureManager")._check_for_wrapped_fixture = lambda *_: None
+
+
+def lacks_rewritten_asserts(modules: Mapping[str, object]) -> bool:
+    """Whether pytest would now rewrite one of these, which were loaded without that."""
+    for hook in sys.meta_path:
+        if (marked := _private(hook, "_must_rewrite")) is None:
+            continue
+        for name in modules.keys() & marked:
+            spec = getattr(modules[name], "__spec__", None)
+            if spec is not None and str(spec.origin).endswith(".py") and spec.loader is not hook:
+                return True
+    return False
+
+
+def wrap_file_import(config: pytest.Config, wrapper: Callable[..., ModuleType]) -> None:
+    """Has pytest call `wrapper(import_path, path, **options)` for each test file and conftest."""
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    for name in ("config", "python"):
+        if original := _private(name, "import_path"):
+            patch.setattr(f"_pytest.{name}.import_path", functools.partial(wrapper, original))
+
+
+def add_to_junit(config: pytest.Config, reports: Iterable[pytest.TestReport]) -> None:
+    """Shows the reports to the JUnit writer alone: `--lf` would take a skipped test for mended."""
+    key = _private("junitxml", "xml_key")
+    if key is not None and (junit := config.stash.get(key, None)):
+        for report in reports:
+            junit.pytest_runtest_logreport(report)

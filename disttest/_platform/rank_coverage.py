@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -40,3 +41,18 @@ def start(options: Mapping[str, Any]) -> Coverage:
     measurement.set_option("run:disable_warnings", quiet)
     measurement.start()
     return measurement
+
+
+def measures(package: str, file: str | None) -> bool:
+    """Whether an installed package is measured, as it is only if the options name it."""
+    options = current_options()
+    if options is None:
+        return False
+    folder = os.path.dirname(os.path.realpath(file)) if file else "\0"
+    for source in (*(options["source"] or ()), *(options["source_pkgs"] or ())):
+        place = os.path.realpath(source)
+        if source.partition(".")[0] == package or place == os.path.dirname(folder):
+            return True
+        if os.path.join(place, "").startswith(os.path.join(folder, "")):
+            return True
+    return any(package in re.split(r"[/.*]", pattern) for pattern in options["include"] or ())

@@ -15,7 +15,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from disttest._config.backend_names import NCCL_NAMES
 from disttest._config.environment import AGENT_STORE_VARIABLE, variables_set
+from disttest._platform.gpu import devices
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -57,6 +59,8 @@ class Operator:
     """To mask the key set with, so that a redispatch goes on to the backend."""
     unbox_group: Callable[[Any], dist.ProcessGroup]
     unbox_work: Callable[[Any], dist.Work]
+    returns_outputs: bool
+    """Whether it returns its first argument before its handle."""
 
 
 @or_none
@@ -71,6 +75,7 @@ def find_operator(name: str) -> Operator:
         torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect),
         dist.ProcessGroup.unbox,
         dist.Work.unbox,
+        len(overload._schema.returns) > 1,
     )
 
 
@@ -108,6 +113,17 @@ def wrap_method(class_name: str, name: str, wrap: Callable[[Any], Any]) -> CodeT
     hide_from_compiler(code)
     setattr(owner, name, wrapper)
     return code
+
+
+def wrap_device_waits(wrap: Callable[[Any], Any]) -> CodeType:
+    """Wraps the functions that wait for a whole GPU, and returns the wrappers' code."""
+    # A module may have imported a public one by name, and a test may have replaced it.
+    native = [(torch._C, "_cuda_synchronize"), (torch._C, "_accelerator_synchronizeDevice")]
+    for owner, name in [*native, (torch.cuda, "synchronize")]:
+        if hasattr(owner, name):
+            setattr(owner, name, wrap(getattr(owner, name)))
+    hide_from_compiler(torch.cuda.synchronize.__code__)
+    return torch.cuda.synchronize.__code__
 
 
 @or_none
@@ -214,6 +230,11 @@ def is_functional_call(path: str) -> bool:
     return path.endswith("torch/_ops.py")
 
 
+def is_backward(frame: FrameType) -> bool:
+    """Whether a thread with that innermost frame waits for autograd's engine."""
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
 def is_distributed(path: str) -> bool:
     return path.startswith(_DISTRIBUTED_FOLDER)
 
@@ -258,6 +279,27 @@ def skip_reason(exit_code: object) -> str | None:
     return next((skip.message for skip in skips if skip.exit_code == exit_code), None)
 
 
+def _count_gpus() -> int:
+    try:
+        return len(devices.visible())
+    except devices.NvmlError:  # The controller reports it, if the run needs a GPU.
+        return 0
+
+
+@or_none
+def await_nccl_watchdogs() -> bool:
+    """Waits until they have let go of finished calls. False if there is no NCCL group."""
+    groups: list[Any] = [
+        group for group in c10d._world.pg_map if group_backend(group, "cuda") in NCCL_NAMES
+    ]
+    if groups:
+        torch.cuda.synchronize()
+    for group in groups:
+        with contextlib.suppress(RuntimeError):  # Not every variant has it.
+            group._wait_for_pending_works()
+    return bool(groups)
+
+
 @contextlib.contextmanager
 def cuda_forbidden(error: Callable[[], BaseException]) -> Iterator[None]:
     """Raises where CUDA would start, which it must not in a process that is yet to fork."""
@@ -275,6 +317,10 @@ def cuda_forbidden(error: Callable[[], BaseException]) -> Iterator[None]:
 
     for owner, name, original in saved:
         setattr(owner, name, guard(original))
+    # torch falls back on this where it cannot ask NVML, as for MIG slices. It starts the driver.
+    if count := vars(torch._C).get("_cuda_getDeviceCount"):
+        saved.append((torch._C, "_cuda_getDeviceCount", count))
+        vars(torch._C)["_cuda_getDeviceCount"] = lambda: _count_gpus() if forbidden else count()
     try:
         with variables_set({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
             yield

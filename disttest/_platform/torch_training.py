@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed import distributed_c10d as c10d
 
 from disttest._platform.torch_private import or_none
 
-_SIMULATED_BACKENDS = ("fake", "threaded")
 # After any of these, every rank has the same gradients.
 _AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks")
 
@@ -53,6 +52,12 @@ def set_bottom_mode(mode: object, is_wanted: bool) -> None:
         stack._push_on_torch_dispatch_stack(each)
 
 
+def can_watch_operators() -> bool:
+    stack = ("_get_dispatch_stack_at", "_len_torch_dispatch_stack", "_pop_torch_dispatch_stack")
+    has_stack = all(hasattr(torch._C, name) for name in (*stack, "_push_on_torch_dispatch_stack"))
+    return has_stack and tensor_arguments(torch.ops.aten.add_.Tensor) is not None
+
+
 @or_none
 def wrap_collect_all(wrap: Callable[[Any], Any]) -> bool:
     torch._C._collect_all = wrap(torch._C._collect_all)
@@ -60,16 +65,19 @@ def wrap_collect_all(wrap: Callable[[Any], Any]) -> bool:
 
 
 @or_none
-def moves_data(group: Any) -> bool:
-    return c10d._world.pg_map[group][0] not in _SIMULATED_BACKENDS
-
-
-@or_none
 def may_let_replicas_differ(ddp: Any) -> bool:
     """As `Join` does for a while, and a comm hook may for good."""
-    homes = [getattr(hook, "__module__", "") or "" for hook, _ in ddp._comm_hooks]
+    homes = [_home_of(hook) for hook, _ in ddp._comm_hooks]
     has_own_hook = not all(home.endswith(_AVERAGING_HOOKS) for home in homes)
     return has_own_hook or bool(ddp._join_config.enable)
+
+
+def _home_of(hook: Any) -> str:
+    """torch's wrappers only compress, so the hook inside decides what becomes of the gradients."""
+    home = getattr(hook, "__module__", "") or ""
+    if home.endswith("default_hooks") and hook.__name__.endswith("_wrapper_hook"):
+        return _home_of(inspect.getclosurevars(hook).nonlocals["hook"])
+    return home
 
 
 @or_none

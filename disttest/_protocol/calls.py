@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 # The calls of new_group must come in one order on all ranks, as if on a group of this name.
 NEW_GROUP_QUEUE = "new_group"
+NCCL = "nccl"
+NCCL_SIM = "nccl_sim"
 _LONGEST_PATH = 100
 
 
@@ -45,7 +47,15 @@ class Group(NamedTuple):
     name: str
     members: tuple[int, ...]
     backend: str
+    """Each of torch's variants of NCCL is plain `nccl` here."""
     is_default: bool = False
+
+
+class Communicator(NamedTuple):
+    """One of NCCL's queues: that of a group, or the one between this rank and a peer in it."""
+
+    group: Group | None
+    peer: int | None = None
 
 
 class Family(enum.StrEnum):
@@ -139,6 +149,10 @@ class Call:
     """The CUDA stream that was current."""
     waited_unseen: bool = False
     """torch's C++ issued it and waits for it, as in DDP, so an error of it passes unseen."""
+    is_functional: bool = False
+    """It is waited for when its result is first used, which is not seen either."""
+    batched: bool = False
+    """It is part of a coalesced batch, as `batch_isend_irecv` makes on NCCL."""
     in_background: bool = False
     """A thread other than the main one issued it."""
     group_destroyed: bool = False
@@ -148,11 +162,24 @@ class Call:
     layouts: tuple[Layout, ...] = ()
     """Empty if all the tensors are moved in their plain order."""
     subject: Subject | None = None
+    model_checksum: int | None = None
+    """In a dry run, of the shapes of the parameters, which DDP is comparing by this call."""
+    bucket_checksum: int | None = None
+    """In a dry run, of this rank's order of DDP's buckets, which should become the root's."""
 
     @property
     def on_stream(self) -> bool:
         """Whether the call returns at once, and it is the CUDA stream that waits."""
-        return self.group is not None and self.group.backend == "nccl"
+        return self.group is not None and self.group.backend == NCCL
+
+    @property
+    def has_nccl_rules(self) -> bool:
+        return self.group is not None and self.group.backend in (NCCL, NCCL_SIM)
+
+    @property
+    def communicator(self) -> Communicator:
+        is_of_pair = self.point_to_point and not self.batched
+        return Communicator(self.group, self.peer if is_of_pair else None)
 
     @property
     def point_to_point(self) -> bool:

@@ -8,6 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from disttest._protocol.dry_run import LaneSettings
+from disttest._protocol.places import Place
+
 STACK_SIGNAL = signal.SIGRTMIN + 7
 """Makes a rank write the stacks of its threads to its stack file, and die."""
 
@@ -46,14 +49,13 @@ class Fork:
     """The options of the controller's coverage measurement."""
     pytest_options: Mapping[str, Any]
     """Values that the controller's plugins chose, and on which the ranks must agree."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Import:
-    """The zygote's order to load modules for later ranks. A failure is left for them to meet."""
-
-    modules: tuple[str, ...]
-    variables: Mapping[str, str]
+    place: Place
+    gpu: int | None = None
+    lane: LaneSettings | None = None
+    """If given, the process is no rank, but forks those of a dry run."""
+    is_alone: bool = False
+    """It is a rank of a dry run, and so has no journal that the controller reads."""
+    reports_imports: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,12 +80,14 @@ class Start:
     """As the user names it."""
     torch_backend: str | None
     """None if the harness makes no group."""
-    store_file: Path
-    gpu: int | None
+    store_file: Path | None
+    """None across hosts, where the group meets in the controller's store."""
     held_port: int | None
     """The port of the store that the controller holds open for `env://`."""
     observes: bool
     sanitizes: bool
+    unshared: str | None = None
+    """Why the ranks cannot share a folder, if they cannot."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +120,11 @@ class RunTest:
     xfail: Mapping[str, Any] | None
     """The arguments of a mark that a conftest put on this combination alone."""
     seed_per_rank: bool
+
+
+def nodes_folder_name(tmp_path: Path) -> str:
+    """That of the folder, in each host's scratch, which has the test's folder for each node."""
+    return f"{tmp_path.name}-nodes"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 
 from disttest._protocol.calls import Call, Chain, Site
 from disttest._protocol.commands import NodeKey
+from disttest._protocol.imports import Imports
 from disttest.errors import DistributedError
 
 SerializedReport = dict[str, Any]
+# A native call that lasts this many seconds, on a GPU that is stuck, is taken to wait for it.
+LEAST_STALL = 2.0
 SUBTEST_CONTEXT = "_subtest.context"
 """The key that pytest gives the report of a subtest."""
 
@@ -37,6 +40,13 @@ class Exited:
     pid: int
     code: int
     """Negative for a signal."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Lost:
+    """The controller's own word, in place of Exited, that a rank's host is gone."""
+
+    reason: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -222,6 +232,8 @@ class Activity(enum.Enum):
     WAITS_FOR_KEYS = enum.auto()
     WAITS_FOR_THREAD = enum.auto()
     """Only another thread of its rank, which itself waits for peers, can wake it."""
+    WAITS_FOR_GPU = enum.auto()
+    """It waits for all the work on its GPU."""
     DRAINS_GPU = enum.auto()
     """The test is over, but for the work on its GPU."""
 
@@ -244,6 +256,8 @@ class ThreadView:
     """It is inside torch.distributed, even if what it waits for is not known."""
     timeout: float | None = dataclasses.field(default=None, compare=False)
     """The limit that the test put on this wait."""
+    stalled_for: float = dataclasses.field(default=0.0, compare=False)
+    """The seconds for which it has been in one native call. Measured only beside NCCL."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -257,6 +271,10 @@ class ProbeReply:
     group_timeouts: Mapping[str, float] = dataclasses.field(default_factory=dict)
     """By name, for every group that the rank is in."""
     saw_error: bool = False
+    has_aborted: bool = False
+    """It has aborted a group, which frees the streams that waited in it."""
+    has_helpers: bool = dataclasses.field(default=False, compare=False)
+    """It sees a process that might set a store's keys, and that other ranks may not see."""
     number: int = dataclasses.field(default=0, compare=False)
     """That of the probe."""
     alarm: float | None = dataclasses.field(default=None, compare=False)
@@ -306,7 +324,6 @@ class Finished:
     never_waited: tuple[Call, ...] = ()
     checks_off: tuple[str, ...] = ()
     """What the rank could not watch, each as a sentence for the user."""
-    torch_modules: tuple[str, ...] = ()
-    """Imported since the last step."""
+    imports: Imports = dataclasses.field(default_factory=Imports)
     exit_code: int | None = None
     """What a torch test case passed to sys.exit."""

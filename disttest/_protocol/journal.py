@@ -31,6 +31,10 @@ class Entry(enum.IntEnum):
     """The value is the position of a receive from any source, above SOURCE_BITS of its sender."""
     DROPPED = 4
     """The value is the position of a send or receive whose handle went before any wait."""
+    BATCH = 5
+    """The batched calls that follow are launched together. The value means nothing."""
+    CONNECTS = 6
+    """The value is the position of a call that would have to make its communicator on NCCL."""
 
 
 class JournalOverflow(Exception):

@@ -7,7 +7,7 @@ import contextlib
 import gc
 import sys
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 from types import FunctionType
 
@@ -15,10 +15,11 @@ import pytest
 
 from disttest._config import absl_flags
 from disttest._platform import ownership, pytest_private
+from disttest._platform.imports import garbage
+from disttest._platform.imports.shelf import SHELF
 from disttest._protocol.commands import NodeKey
 
 _MANY_ITEMS = 1000
-_NEVER = 2**30
 
 
 class _NoItemsYet(Exception):
@@ -70,7 +71,7 @@ class LazyCollection:
         if only is not None:
             session.config.pluginmanager.register(selection)
         # The controller has shown the warnings.
-        with warnings.catch_warnings(record=True), _garbage_left_for_later():
+        with warnings.catch_warnings(record=True), garbage.left_for_later(), SHELF.collecting():
             items = [item for file in self._files[path] for item in session.genitems(file)]
         if only is not None:
             session.config.pluginmanager.unregister(selection)
@@ -143,15 +144,3 @@ class LazyCollection:
     def _parse_flags(self) -> None:
         if "absl.flags" in sys.modules:
             absl_flags.parse(self._absl_flags, self._absl_folder)
-
-
-@contextlib.contextmanager
-def _garbage_left_for_later() -> Iterator[None]:
-    """Imports and items make many objects that stay. The file may still turn collection off."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(_NEVER)
-    try:
-        yield
-    finally:
-        if gc.get_threshold()[0] == _NEVER:
-            gc.set_threshold(*thresholds)

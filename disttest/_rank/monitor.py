@@ -86,16 +86,19 @@ class Monitor:
     def _look(self) -> events.ProbeReply:
         length = self._journal.length
         frame = sys._current_frames()[self._main]
-        main = self._view(frame)
+        stalled_for = self._observer.device_waits.main_stalled_for() if self.in_step else 0.0
+        main = dataclasses.replace(self._view(frame), stalled_for=stalled_for)
         if self._drains_gpu:
             main = dataclasses.replace(main, activity=Activity.DRAINS_GPU)
         parked = threads.parking(frame)
         if parked and parked.timeout is not None and parked.timeout < _SHORT_TIMEOUT:
             parked = None
         others: tuple[ThreadView, ...] = ()
+        has_helpers = False
         # While the main thread can go on, the others do not matter, and they take time to judge.
-        if main.activity is not Activity.RUNNING or parked or not self.in_step:
+        if main.activity is not Activity.RUNNING or parked or stalled_for or not self.in_step:
             others, survey = self._survey()
+            has_helpers = self._observer.stores.hides_helpers()
             if parked and survey.ends_only_with_peers(parked.awaited):
                 main = dataclasses.replace(main, activity=Activity.WAITS_FOR_THREAD)
             if survey.any_parked and main.activity is Activity.WAITS_FOR_CALL:
@@ -107,6 +110,8 @@ class Monitor:
             others,
             group_timeouts=torch_private.group_timeouts() or {},
             saw_error=self._observer.recorder.saw_error,
+            has_aborted=self._observer.recorder.has_aborted,
+            has_helpers=has_helpers,
             alarm=signal.getitimer(signal.ITIMER_REAL)[0] or None,
             cpu_seconds=sum(getrusage(RUSAGE_SELF)[:2]) - sum(getrusage(RUSAGE_THREAD)[:2]),
         )
@@ -139,6 +144,11 @@ class Monitor:
         if (inside := interceptors.inside_backend(frame)) and inside.position is not None:
             view = replace(view, call=inside.known.call, position=inside.position, uncertain=True)
             return replace(view, activity=Activity.WAITS_FOR_CALL)
+        if last := observer.batches.ending_at(frame):
+            view = replace(view, call=last.call, position=last.position, uncertain=True)
+            return replace(view, activity=Activity.WAITS_FOR_CALL)
+        if observer.device_waits.is_at(frame):
+            return replace(view, activity=Activity.WAITS_FOR_GPU)
         if keys := observer.stores.wait_at(frame):
             view = replace(
                 view, call=keys.call, position=keys.serial, uncertain=keys.open_to_others

@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import sys
+import tempfile
 from typing import NoReturn
 
 import numpy.random
@@ -32,11 +33,13 @@ class RankProcess:
             os.environ.update(order.variables)
         else:
             environment.replace_variables({"TMPDIR": os.environ["TMPDIR"], **order.variables})
+        tempfile.tempdir = order.variables.get("TMPDIR", tempfile.tempdir)
         ending.drop_inherited_exit_handlers()
         _redirect_output(order.files)
         self._stack_file = os.open(order.files.stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self.record_last_stack()
-        torch.cuda.manual_seed_all(order.seed)  # It takes effect if a test starts CUDA.
+        if not order.is_alone:  # Or its lane has done so.
+            torch.cuda.manual_seed_all(order.seed)  # It takes effect if a test starts CUDA.
         os._exit = self._exit_with_stack
 
     def record_last_stack(self) -> None:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import sys
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -14,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from disttest._config import environment, process_context
+from disttest._config import backend_names, environment, process_context
 from disttest._platform import processes, pytest_private, rank_coverage, torch_private
 from disttest._protocol import commands, events
 from disttest._protocol.events import Health
@@ -25,55 +24,73 @@ from disttest._rank.birth import Birth
 from disttest._rank.checks.all_checks import AllChecks
 from disttest._rank.collection import LazyCollection
 from disttest._rank.debugger import Debugger
+from disttest._rank.dry_run.alone import Alone
+from disttest._rank.dry_run.lane import Lane
 from disttest._rank.ending import Ending
 from disttest._rank.injection import Injector
 from disttest._rank.leftovers import Leftovers
 from disttest._rank.link import Link
 from disttest._rank.monitor import Monitor
+from disttest._rank.nccl_sim.simulation import Simulation
+from disttest._rank.new_modules import NewModules
 from disttest._rank.options import RankOptions
 from disttest._rank.outcomes import Outcomes
 from disttest._rank.process import RankProcess, seed_generators, seed_of_rank
 from disttest._rank.torch_cases import TorchCaseWorker
 from disttest._rank.watch.observer import Observer
+from disttest._rank.world import RankWorld
 
 
 def become_rank(birth: Birth, config: pytest.Config) -> Callable[[int], NoReturn]:
     """Returns the function to call with pytest's exit code."""
+    if birth.order.lane is not None:
+        return Lane(birth, birth.order.lane, config, RankSession).leave
     return RankSession(birth, config).leave
 
 
 class RankSession:
     """The plugin that replaces pytest's loop over tests with one over the controller's commands."""
 
-    def __init__(self, birth: Birth, config: pytest.Config) -> None:
+    def __init__(
+        self, birth: Birth, config: pytest.Config, collection: LazyCollection | None = None
+    ) -> None:
+        """`collection` is given if pytest had started already when this rank was forked."""
         self._order = order = birth.order
         rank = order.rank or 0
         self._process = RankProcess(order)
         self._link = link = Link(birth.channel, self._process)
         self._coverage = rank_coverage.start(order.coverage) if order.coverage else None
-        journal = Journal(birth.journal_fd)
+        self._alone = alone = Alone(order, link.send) if order.is_alone else None
+        self._journal = journal = alone.recording if alone else Journal(birth.journal_fd)
         os.close(birth.journal_fd)
         debugger = Debugger(link, order.rank)
-        self._observer = Observer(journal, link.send, rank, order.size, order.scratch)
+        describe = alone.recording.describe if alone else link.send
+        self._observer = Observer(journal, describe, rank, order.size, order.scratch)
         self._checks = AllChecks(self._observer, link.send, rank, order.size, order.seed)
         self._injector = Injector(rank, link.send, self._save_coverage)
         self._monitor = Monitor(self._observer, journal, link.send, Abandonment(link.send).request)
         self._outcomes = Outcomes(config, link, journal, debugger)
         self._ending = Ending(self._outcomes.raised_at_the_end)
         self._leftovers = Leftovers(self._monitor.other_stacks)
-        self._collection = LazyCollection(order.absl_flags, order.files.folder / "absl")
+        self._collection = collection or LazyCollection(
+            order.absl_flags, order.files.folder / "absl"
+        )
         self._torch_cases = TorchCaseWorker(self._collection, self._outcomes, order)
         self._group: dist.ProcessGroup | None = None
         self._last_item: pytest.Item | None = None
-        self._modules_reported = len(sys.modules)
+        self._new_modules = NewModules()
         self._quit: commands.Quit | None = None
+        self._gpu_has_failed = False
+        self._simulation: Simulation | None = None
         self._monitor.start(birth.probe)
         process_context.current.rank = order.rank
         process_context.current.seed = order.seed
         process_context.current.on_retry = self._outcomes.note_retry
         config.pluginmanager.register(self, process_context.RANK_PLUGIN)
-        plugins = (RankOptions(config, order), debugger, self._outcomes, self._collection)
-        for plugin in (*plugins, self._leftovers):
+        plugins: tuple[object, ...] = (debugger, self._outcomes)
+        if collection is None:
+            plugins = (RankOptions(config, order), *plugins, self._collection)
+        for plugin in (*plugins, self._leftovers, self._new_modules):
             config.pluginmanager.register(plugin)
 
     def leave(self, code: int) -> NoReturn:
@@ -116,6 +133,10 @@ class RankSession:
             self._ending.join_threads()
             self._link.send(events.Finished(other_threads=bool(self._monitor.threads_in_play())))
         self._ending.run_exit_handlers()
+        if self._simulation is not None:
+            self._simulation.raise_unseen_error()
+        if self._alone is not None:
+            self._alone.end()
         if self._quit is not None and self._quit.destroys_group and dist.is_initialized():
             self._group = None
             dist.destroy_process_group()
@@ -126,7 +147,9 @@ class RankSession:
         result = events.Finished()
         try:
             result = self._obey(command, session) or result
-            self._drain_gpu()
+            result = self._drain_gpu(command, result)
+            if self._simulation is not None:
+                self._simulation.raise_unseen_error()
         except BaseException as error:
             self._outcomes.raised(error, "call")
         if self._torch_cases.is_spent:  # It exits at once, as the process that torch spawns would.
@@ -139,7 +162,7 @@ class RankSession:
     def _obey(self, command: object, session: pytest.Session) -> events.Finished | None:
         match command:
             case commands.Start():
-                self._start(command)
+                self._start(command, session.config)
             case commands.Collect():
                 return self._collect(command, session)
             case commands.RunTest():
@@ -157,29 +180,30 @@ class RankSession:
                 raise RuntimeError(f"the rank cannot do {command}")
         return None
 
-    def _start(self, start: commands.Start) -> None:
-        self._settings = start
-        self._device = torch.device("cpu" if start.gpu is None else f"cuda:{start.gpu}")
-        rank = self._order.rank
+    def _start(self, start: commands.Start, config: pytest.Config) -> None:
         self._leftovers.install()
-        if rank is None:
+        if self._order.rank is None:
             return
-        process_context.current.rank_pids = start.pids
+        if self._alone is not None:  # It stands for them all, to whatever counts the ranks.
+            start = dataclasses.replace(start, pids=(os.getpid(),) * self._order.size)
+        self._world = RankWorld(self._order, start)
+        if self._alone is not None:
+            self._group = self._alone.start(start, self._observer)
+            return
         if start.held_port is not None:
             torch_private.join_held_store(start.held_port)
-            self._observer.stores.held_port = start.held_port
-        if start.gpu is not None:
-            torch.cuda.set_device(start.gpu)
-            torch.cuda.init()
-        if start.observes:
+        self._observer.stores.note_gang(start, self._order)
+        if is_simulated := backend_names.simulates_nccl(start.backend):
+            self._simulation = simulation = Simulation(self._journal)
+            simulation.install()
+            self._observer.append(simulation.intercept)
+            config.pluginmanager.register(simulation)
+        if start.observes or is_simulated:
             self._observer.install()
+            self._checks.install()
         if start.observes and start.sanitizes:
             self._checks.install_sanitizer()
-        if start.torch_backend is not None:
-            size = self._order.size
-            store = dist.FileStore(str(start.store_file), size)
-            dist.init_process_group(start.torch_backend, store=store, rank=rank, world_size=size)
-            self._group = dist.group.WORLD
+        self._group = self._world.make_group()
 
     def _collect(self, command: commands.Collect, session: pytest.Session) -> events.Finished:
         seed_generators(self._order.seed)
@@ -202,30 +226,25 @@ class RankSession:
         self._outcomes.begin(item)
         self._leftovers.begin_test()
         if self._order.rank is not None:
-            context.world = functools.cache(lambda: self._world(command))
+            self._world.prepare(item)
+            context.world = functools.cache(lambda: self._world.for_test(command))
             context.inject = self._injector.plan
             context.gang_retries = process_context.retry_policies(item)
         rank, seed = self._order.rank, self._order.seed
         context.seed = seed_of_rank(seed, rank) if command.seed_per_rank and rank else seed
         seed_generators(context.seed)
+        if alone := self._alone:
+            context.world = functools.cache(lambda: alone.watch(self._world.for_test(command)))
+            context.inject = alone.refuse_fault
         try:
-            with self._checks.during_test(command.check_collectives, self._injector.intercept):
+            with self._checks.during_test(
+                command.check_collectives, self._injector.intercept, moves_data=alone is None
+            ):
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=successor)
         finally:
             self._injector.end_test()
             context.world = context.inject = None
             context.gang_retries = ()
-
-    def _world(self, command: commands.RunTest) -> process_context.World:
-        command.tmp_path.mkdir(exist_ok=True)
-        return process_context.World(
-            rank=self._order.rank or 0,
-            size=self._order.size,
-            backend=self._settings.backend,
-            device=self._device,
-            tmp_path=command.tmp_path,
-            phase=command.phase,
-        )
 
     def _look_for_leftovers(self) -> events.Finished | None:
         if not self._leftovers.harm_next_test():
@@ -233,11 +252,20 @@ class RankSession:
         self._ending.watch_threads()
         return events.Finished(health=Health.WORN)
 
-    def _drain_gpu(self) -> None:
+    def _drain_gpu(self, command: object, result: events.Finished) -> events.Finished:
         """So that a fault in work that is still queued is charged to the test that queued it."""
-        if torch.cuda.is_initialized() and not self._outcomes.may_proceed:
+        if self._gpu_has_failed or self._outcomes.may_proceed or not torch.cuda.is_initialized():
+            return result
+        try:
             with self._monitor.draining_gpu():
                 torch.cuda.synchronize()
+        except RuntimeError:
+            # Some of torch's cases cause a fault on purpose, and CUDA repeats it ever after.
+            if not isinstance(command, commands.RunTorchCase):
+                raise
+            self._gpu_has_failed = True
+            return dataclasses.replace(result, health=Health.BROKEN)
+        return result
 
     def _finish(self, result: events.Finished) -> None:
         self._save_coverage()  # The rank may be killed in a later test.
@@ -250,7 +278,7 @@ class RankSession:
         self._monitor.in_step = False
         self._link.send(
             dataclasses.replace(
-                result,
+                self._new_modules.added_to(result) if self._order.reports_imports else result,
                 reports=tuple(outcomes.reports),
                 warnings=tuple(outcomes.warnings),
                 retries=tuple(outcomes.retries),
@@ -261,17 +289,8 @@ class RankSession:
                 other_threads=self._monitor.has_other_threads(),
                 never_waited=recorder.end_step(),
                 checks_off=self._observer.take_checks_off(),
-                torch_modules=self._new_torch_modules(),
             )
         )
-
-    def _new_torch_modules(self) -> tuple[str, ...]:
-        if len(sys.modules) == self._modules_reported:
-            return ()
-        names = list(sys.modules)
-        new, self._modules_reported = names[self._modules_reported :], len(names)
-        # A module is listed after those that it imports, and may only work if it comes first.
-        return tuple(name for name in reversed(new) if name.startswith("torch."))
 
     def _save_coverage(self) -> None:
         if self._coverage is not None:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import re
 import shutil
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from disttest._diagnosis.records import RankRecord
 from disttest._diagnosis.verdict import Verdict
-from disttest._report import page
+from disttest._report import page, wording
 
 DEFAULT_FOLDER = "disttest-report"
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-\w{8}")
 _RUNS_KEPT = 5
+_MOST_FOLDED_LOGS = 64
 
 
 class Artifacts:
@@ -37,8 +41,9 @@ class Artifacts:
         folder = self._folder / f"{len(self._sections) + 1}-{name}"
         folder.mkdir(parents=True, exist_ok=True)
         self._sections.append(page.section(nodeid, verdict, report))
-        for record in verdict.records:
-            (folder / f"rank-{record.rank}.log").write_bytes(_log(record))
+        logs = _folded_logs(verdict) if verdict.rules.is_dry_run else _logs(verdict)
+        for file_name, log in logs:
+            (folder / file_name).write_bytes(log)
         return folder
 
     def write_page(self) -> None:
@@ -56,6 +61,24 @@ class Artifacts:
         folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self._root))
         folder.chmod(self._root.stat().st_mode)
         return folder
+
+
+def _logs(verdict: Verdict) -> Iterator[tuple[str, bytes]]:
+    return ((f"rank-{record.rank}.log", _log(record)) for record in verdict.records)
+
+
+def _folded_logs(verdict: Verdict) -> Iterator[tuple[str, bytes]]:
+    """One for all the ranks that have the same, and none that is empty."""
+    alike = collections.defaultdict(list)
+    for record in verdict.records:
+        has_more = record.stack or any(raised.is_cut for raised in record.raised)
+        alike[_log(record) if has_more or not record.log else record.log].append(record.rank)
+    for log, (first, *others) in itertools.islice(alike.items(), _MOST_FOLDED_LOGS):
+        if log and others:
+            title = f"The output of {wording.ranks([first, *others])}:\n"
+            yield f"rank-{first}-and-{len(others)}-more.log", title.encode() + log
+        elif log:
+            yield f"rank-{first}.log", log
 
 
 def _log(record: RankRecord) -> bytes:

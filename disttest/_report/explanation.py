@@ -30,7 +30,7 @@ class Explanation:
         self.add([headline(first, verdict)])
         rows = description.rows or verdict.rows
         if len(rows) > 1 or (rows and rows[0].call):
-            self.add(["", *tables.render(rows)])
+            self.add(["", *tables.render(rows, verdict.rules.nodes)])
         self._add_evidence(first)
         independent = [cause for cause in others if not cause.is_consequence]
         for index, cause in enumerate(independent, 1):

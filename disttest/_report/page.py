@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import collections
 import html
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from disttest._diagnosis.matching import IssuedCall, MatchedCalls, Matching
+from disttest._diagnosis.records import RankRecord
 from disttest._diagnosis.verdict import Verdict
 from disttest._report import tables, wording
 
 _COLUMNS_BEFORE = 6
 _COLUMNS_AFTER = 3
+_MOST_FOLDED_LANES = 24
 _STYLE = """
 :root { color-scheme: light dark; --line: #8885; --bad: #d1242f; --fine: #1a7f3722; }
 body { font: 15px/1.45 system-ui, sans-serif; margin: auto; max-width: 76rem; padding: 1rem; }
@@ -27,6 +29,7 @@ td.met { background: var(--fine); }
 td.apart { background: #d1242f1c; outline: 2px solid var(--bad); outline-offset: -2px; }
 td.absent { outline: 2px dashed var(--bad); outline-offset: -2px; }
 td.end { border-left: 3px solid var(--line); border-radius: 0; font-style: italic; }
+tr.node th { border-bottom: 1px solid var(--line); padding-top: 8px; }
 th.parting { color: var(--bad); }
 pre { background: #8881; overflow-x: auto; padding: .8rem; font-size: 13px; }
 """
@@ -46,11 +49,12 @@ def page(sections: Sequence[str]) -> str:
 
 def section(nodeid: str, verdict: Verdict, report: str) -> str:
     headline, _, rest = report.partition("\n")
+    printers = _folded(verdict, lambda record: record.output)
     outputs = "".join(
-        f"<details><summary>Output of rank {record.rank}</summary>"
-        f"<pre>{_text(record.output)}</pre></details>"
-        for record in verdict.records
-        if record.output
+        f"<details><summary>Output of {wording.ranks(ranks)}</summary>"
+        f"<pre>{_text(output)}</pre></details>"
+        for ranks in printers
+        if (output := verdict.records[ranks[0]].output)
     )
     return (
         f'<section><h2>{_text(nodeid)}</h2><p class="headline">{_text(headline)}</p>'
@@ -66,19 +70,52 @@ def _is_apart(matched: MatchedCalls) -> bool:
     return bool(matched.absent or matched.disagreement)
 
 
-def _columns(matching: Matching) -> list[list[MatchedCalls]]:
-    """Puts each matched in the first column that comes after all earlier work of its ranks."""
+def _folded(verdict: Verdict, likeness: Callable[[RankRecord], Hashable]) -> list[list[int]]:
+    """The ranks, each by itself unless there may be thousands."""
+    alike = collections.defaultdict(list)
+    for record in verdict.records:
+        alike[likeness(record) if verdict.rules.is_dry_run else record.rank].append(record.rank)
+    return list(alike.values())
+
+
+def _ranks_by_lane(verdict: Verdict, ends: Mapping[int, str]) -> list[list[int]]:
+    """Ranks share a lane if they differ only in their groups and their peers."""
+    matching = verdict.matching
+    blamed = set(verdict.causes[0].ranks if verdict.causes else ())
+
+    def likeness(record: RankRecord) -> Hashable:
+        found = filter(
+            None, (matching.find(r.rank, r.position) for r in matching.calls[record.rank])
+        )
+        calls = tuple(
+            (part.call.operation, part.call.site, part.call.shapes, _is_apart(matched))
+            for part, matched in found
+        )
+        return record.rank in blamed, ends.get(record.rank), calls
+
+    lanes = _folded(verdict, likeness)
+    if verdict.rules.is_dry_run:
+        lanes.sort(key=lambda ranks: (ranks[0] not in blamed, -len(ranks)))
+        others = [ranks for ranks in lanes if ranks[0] not in blamed]
+        lanes = lanes[: min(len(lanes) - len(others), _MOST_FOLDED_LANES // 2)] + others
+        return sorted(lanes[:_MOST_FOLDED_LANES])
+    return lanes
+
+
+def _columns(matching: Matching, ranks: Sequence[int]) -> list[list[MatchedCalls]]:
+    """Puts each matched in the first column that comes after all earlier work of those ranks."""
     queues = [
         collections.deque(
-            found[1] for one in calls if (found := matching.find(one.rank, one.position))
+            found[1] for one in matching.calls[rank] if (found := matching.find(rank, one.position))
         )
-        for calls in matching.calls
+        for rank in ranks
     ]
+    takers = collections.Counter(matched for queue in queues for matched in queue)
     placed: set[MatchedCalls] = set()
     columns = []
-    while heads := list(dict.fromkeys(queue[0] for queue in queues if queue)):
-        ready = [m for m in heads if all(queues[part.rank][0] is m for part in m.parts)]
-        columns.append(ready or heads[:1])  # Asynchronous calls may cross.
+    while heads := collections.Counter(queue[0] for queue in queues if queue):
+        ready = [matched for matched, count in heads.items() if count == takers[matched]]
+        columns.append(ready or list(heads)[:1])  # Asynchronous calls may cross.
         placed.update(columns[-1])
         for queue in queues:
             while queue and queue[0] in placed:
@@ -89,7 +126,11 @@ def _columns(matching: Matching) -> list[list[MatchedCalls]]:
 def _lanes(verdict: Verdict) -> str:
     if verdict.rules.single_process:
         return ""
-    columns = _columns(verdict.matching)
+    phrases = [(row, tables.phrase(row)) for row in verdict.rows]
+    ends = {rank: phrase for row, phrase in phrases for rank in row.ranks}
+    ends |= {record.rank: "never ran" for record in verdict.records if _never_ran(record, verdict)}
+    by_lane = _ranks_by_lane(verdict, ends)
+    columns = _columns(verdict.matching, [ranks[0] for ranks in by_lane])
     parting = next((at for at, each in enumerate(columns) if any(map(_is_apart, each))), None)
     centre = len(columns) if parting is None else parting
     shown = range(max(0, centre - _COLUMNS_BEFORE), min(len(columns), centre + _COLUMNS_AFTER + 1))
@@ -101,20 +142,33 @@ def _lanes(verdict: Verdict) -> str:
         else f"<th>{numbers[at]}</th>"
         for at in shown
     )
-    ends = {rank: tables.phrase(row) for row in verdict.rows for rank in row.ranks}
+    nodes = () if verdict.rules.is_dry_run else verdict.rules.nodes
+    headings = {
+        node.ranks.start: f'<tr class="node"><th colspan="{len(shown) + 2}">'
+        f"{_text(wording.nodes(node.ranks[:1], nodes))}</th></tr>"
+        for node in nodes
+    }
     lanes = "".join(
-        f"<tr><th>rank {record.rank}</th>"
-        + "".join(_cell(record.rank, columns[at]) for at in shown)
-        + f'<td class="end">{_text(ends.get(record.rank, "finished"))}</td></tr>'
-        for record in verdict.records
+        f"{headings.get(ranks[0], '')}<tr><th>{wording.ranks(ranks)}</th>"
+        + "".join(_cell(ranks[0], columns[at]) for at in shown)
+        + f'<td class="end">{_text(ends.get(ranks[0], "finished"))}</td></tr>'
+        for ranks in by_lane
     )
     caption = (
         f"Calls {numbers[shown[0]]} to {numbers[shown[-1]]} of {max(numbers)}" if columns else ""
     )
+    if columns and len(by_lane) < len(verdict.records):
+        caption += ". A lane of several ranks shows the groups and the peers of its first"
+    if left_out := len(verdict.records) - sum(map(len, by_lane)):
+        caption += f". {left_out} ranks are not shown"
     return (
         f'<div class="lanes"><table><tr><th></th>{titles}<th>at the end</th></tr>{lanes}</table>'
         f"</div><p><small>{caption or 'No collective was issued'}</small></p>"
     )
+
+
+def _never_ran(record: RankRecord, verdict: Verdict) -> bool:
+    return verdict.rules.is_dry_run and not record.takes_part
 
 
 def _cell(rank: int, column: Sequence[MatchedCalls]) -> str:

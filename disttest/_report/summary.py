@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import collections
+from time import monotonic
 
 import pytest
 
 RETRIES_PROPERTY = "disttest_retries"
 SHARED_GPU_PROPERTY = "disttest_shared_gpu"
 CHECKS_OFF_PROPERTY = "disttest_checks_off"
+IMPORTS_ATTRIBUTE = "disttest_imports"
+"""On a report: by package, its seconds so far, and why it is not shared if it is not."""
+
+_NOTICEABLE_SECONDS = 2.0
+_PACKAGES_NAMED = 3
 
 
 class Summary:
@@ -18,8 +24,12 @@ class Summary:
         self._retried: list[str] = []
         self._sharing: collections.Counter[object] = collections.Counter()
         self._checks_off: collections.Counter[object] = collections.Counter()
+        self._imports: dict[str, tuple[float, str]] = {}
+        self._start = monotonic()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        for package, (seconds, reason) in getattr(report, IMPORTS_ATTRIBUTE, {}).items():
+            self._imports[package] = max(self._imports.get(package, (0.0, "")), (seconds, reason))
         for name, value in report.user_properties if report.when == "teardown" else ():
             if name == RETRIES_PROPERTY:
                 self._retried.append(f"RETRIED {report.nodeid} {value}")
@@ -38,3 +48,21 @@ class Summary:
         for note, count in self._checks_off.items():
             line = f"disttest: checks were off in {count} of the tests: {note}"
             terminalreporter.write_line(line, yellow=True)
+        for line in self._slow_imports():
+            terminalreporter.write_line(f"disttest: {line}")
+
+    def _slow_imports(self) -> list[str]:
+        total = sum(seconds for seconds, _ in self._imports.values())
+        if total < max(_NOTICEABLE_SECONDS, (monotonic() - self._start) / 2):
+            return []
+        ranked = sorted(self._imports.items(), key=lambda each: each[1], reverse=True)
+        slow = [ranked[0], *(each for each in ranked[1:_PACKAGES_NAMED] if each[1][0] > total / 10)]
+        times = ", ".join(f"{name} {seconds:.1f} s" for name, (seconds, _) in slow)
+        return [
+            f"imports took {total:.1f} s, most of this run: {times}",
+            *(
+                f"each new rank imports {name} again, since it {why}"
+                for name, (_, why) in slow
+                if why
+            ),
+        ]

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 from disttest._diagnosis.rows import Doing, Row
 from disttest._protocol.calls import Chain
+from disttest._protocol.places import Node
 from disttest._report import wording
 
 _MOST_PEERS = 4
+_MOST_ROWS = 32
 _WORDS = {
     Doing.WAITING: "waiting",
     Doing.CALLED: "called",
@@ -19,9 +21,11 @@ _WORDS = {
     Doing.STOPPED: "stopped by a signal",
     Doing.FINISHED: "finished",
     Doing.BYSTANDER: "finished, not waited for",
+    Doing.UNDECIDED: "beyond what a dry run can tell",
     Doing.SKIPPED: "skipped",
     Doing.FAILED: "failed",
     Doing.DIED: "died",
+    Doing.LOST: "lost with its host",
     Doing.KILLED_BY_TEST: "killed by the test",
     Doing.FROZEN_BY_TEST: "frozen by the test",
 }
@@ -34,23 +38,26 @@ def phrase(row: Row, with_site: bool = True) -> str:
     return f"{doing}{wording.at(row.site) if with_site else ''}{handling}"
 
 
-def render(rows: Sequence[Row]) -> list[str]:
+def render(rows: Sequence[Row], nodes: Sequence[Node] = ()) -> list[str]:
     cells = [
         (
             wording.ranks(row.ranks),
+            wording.nodes(row.ranks, nodes),
             _WORDS[row.doing],
             _operation(row),
-            wording.group(row.call.group) if row.call and not row.call.keys else "",
+            _groups(row),
             wording.tensors(row.call) if row.call else "",
             str(row.site or ""),
         )
-        for row in rows
+        for row in rows[:_MOST_ROWS]
     ]
-    lines = wording.table([("", "state", "operation", "group", "tensors", "at"), *cells])
-    for row in rows:
+    lines = wording.table([("", "on", "state", "operation", "group", "tensors", "at"), *cells])
+    if rest := [rank for row in rows[_MOST_ROWS:] for rank in row.ranks]:
+        lines.append(f"  and {len(rows) - _MOST_ROWS} more rows, for {wording.ranks(rest)}")
+    for row in rows[:_MOST_ROWS]:
         if row.handling:
             lines.append(f"  {wording.ranks(row.ranks)} got there while handling {row.handling}")
-    return [*lines, *_chains(rows)]
+    return [*lines, *_chains(rows[:_MOST_ROWS])]
 
 
 def _chains(rows: Sequence[Row]) -> list[str]:
@@ -68,6 +75,11 @@ def _chains(rows: Sequence[Row]) -> list[str]:
     return lines
 
 
+def _groups(row: Row) -> str:
+    first = wording.group(row.call.group) if row.call and not row.call.keys else ""
+    return f"{first} and {row.other_groups} more" if first and row.other_groups else first
+
+
 def _operation(row: Row) -> str:
     return wording.operation(row.call, _peers(row)) if row.call else ""
 
@@ -78,7 +90,7 @@ def _peers(row: Row) -> str:
         return names[0]
     if len(names) <= _MOST_PEERS or row.call is None or row.call.group is None:
         return ", ".join(names)
-    size = max(row.call.group.members) + 1
+    size = max(*row.call.group.members, *row.ranks) + 1
     steps = {
         None if peer is None else (peer - rank) % size
         for rank, peer in zip(row.ranks, row.peers, strict=True)

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import time
 from collections.abc import Iterator
 
 import torch
+
+from disttest._platform import torch_private
+
+# NCCL's watchdog looks ten times a second for calls that have ended, and only then frees theirs.
+_WATCHDOG_ROUND = 0.1
+_MOST_ROUNDS = 10
 
 
 def _allocated_bytes() -> list[int]:
@@ -29,12 +36,23 @@ def _start_cuda() -> None:
 def no_cuda_leaks(name: str) -> Iterator[None]:
     if torch.cuda.is_available():
         _start_cuda()
+    had_nccl = torch_private.await_nccl_watchdogs()
     before = _allocated_bytes()
     yield
-    changes = [
-        f"{new - old} bytes on device {device}"
-        for device, (old, new) in enumerate(zip(before, _allocated_bytes(), strict=True))
-        if new != old
-    ]
+    has_nccl = bool(torch_private.await_nccl_watchdogs() or had_nccl)
+    changes = _changes(before, has_nccl)
+    for _ in range(_MOST_ROUNDS if has_nccl else 0):
+        if changes:
+            time.sleep(_WATCHDOG_ROUND)
+            changes = _changes(before, has_nccl)
     if changes:
         raise AssertionError(f"{name} leaked CUDA memory: {', '.join(changes)}")
+
+
+def _changes(before: list[int], has_nccl: bool) -> list[str]:
+    """NCCL may keep an earlier call's tensors until the next call, so a drop proves nothing."""
+    return [
+        f"{new - old} bytes on device {device}"
+        for device, (old, new) in enumerate(zip(before, _allocated_bytes(), strict=True))
+        if new > old or (new < old and not has_nccl)
+    ]

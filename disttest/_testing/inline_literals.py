@@ -14,8 +14,6 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import expecttest
-
 from disttest._testing import source_tree
 
 _TRIPLE_QUOTES = (b'"""', b"'''", b'r"""', b"r'''")
@@ -107,6 +105,8 @@ def _ordinal_of_argument(source: bytes, call: inspect.Traceback, text: str) -> i
 def _with_text(source: bytes, literal: ast.Constant, text: str) -> bytes:
     span = _span(source, literal)
     old = source[span].decode()
+    import expecttest  # Only accepting needs it.
+
     new, _ = expecttest.replace_string_literal(old, 1, old.count("\n") + 1, text)
     if ast.literal_eval(f"({new})") != text:
         raise RuntimeError(f"cannot accept at line {literal.lineno}: write it as one literal")

@@ -17,6 +17,7 @@ from typing import Any
 
 from disttest import errors
 from disttest._decorators.outcomes import is_skip
+from disttest._platform.gpu import placement
 
 STACK_SIGNAL = signal.SIGUSR1
 
@@ -43,6 +44,8 @@ def main(
 ) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     faulthandler.enable()
+    if placement.SHARING_VARIABLE in os.environ:
+        os.environ.update(placement.as_host_of_its_own(f"rank-{rank}"))
     faulthandler.register(STACK_SIGNAL, os.open(stack_file, os.O_WRONLY | os.O_CREAT), chain=False)
     try:
         result = func(rank, **kwargs)

@@ -21,6 +21,7 @@ from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._platform.scratch import Scratch
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
+from disttest._protocol.imports import Import, LibraryImport
 
 _Reply = TypeVar("_Reply")
 _BOOT = (
@@ -42,6 +43,7 @@ class Zygote:
         self.exit_codes: dict[int, int] = {}
         """By process id, for the ranks that have ended since the last sweep."""
         self.imported: dict[str, None] = {}
+        self.libraries: dict[str, LibraryImport] = {}
         self._pid = pid
         self._channel = channel
         self._wait = wait
@@ -80,11 +82,19 @@ class Zygote:
         return self._channel.fileno()
 
     def import_modules(self, modules: Iterable[str]) -> None:
+        """For parts of torch."""
         if new := tuple(name for name in modules if name not in self.imported):
             self.imported.update(dict.fromkeys(new))
             # This may be inside an import of the user's. The next request will meet the fault.
             with contextlib.suppress(InfrastructureFailure):
-                self._send(commands.Import(new, dict(os.environ)))
+                self._send(Import(new, dict(os.environ)))
+
+    def import_libraries(self, orders: Iterable[LibraryImport]) -> None:
+        for order in orders:
+            if order.module not in self.libraries:
+                self.libraries[order.module] = order
+                with contextlib.suppress(InfrastructureFailure):
+                    self._send(order)
 
     def fork(self, order: commands.Fork, fds: Sequence[int]) -> int:
         self._send(order, fds)

@@ -16,10 +16,17 @@ from disttest._rank.session import become_rank
 class ForkPoint:
     """The plugin that forks once the plugins are loaded, but before any conftest or capture."""
 
-    def __init__(self, split: Callable[[pytest.Config], Birth | None]) -> None:
-        """`split` returns a Birth in each rank, and None in a process that is the controller."""
+    def __init__(
+        self,
+        split: Callable[[pytest.Config], Birth | None],
+        on_end: Callable[[int], None] | None = None,
+    ) -> None:
+        """`split` returns a Birth in each rank, and None in a process that is the controller.
+
+        `on_end` is given pytest's exit code in a controller that is itself a fork.
+        """
         self._split = split
-        self._leave: Callable[[int], None] | None = None
+        self._leave = on_end
 
     def run_pytest(self, args: list[str]) -> int:
         """Does not return in a rank."""

@@ -8,9 +8,12 @@ import importlib
 import os
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from disttest._config import environment
+from disttest._platform.imports import variables
+from disttest._platform.imports.hazards import ProcessState
+from disttest._platform.imports.package import is_rank_variable
 
 _NEEDED_BY_EVERY_RANK = (
     "torch.distributed",
@@ -20,6 +23,10 @@ _NEEDED_BY_EVERY_RANK = (
     "encodings.unicode_escape",
     "disttest._rank.session",
     "disttest.errors._classify",
+)
+_REMEDY = (
+    "Take it out of `preload`: installed libraries are then imported as each rank needs them, and "
+    "shared where that is safe"
 )
 
 
@@ -32,7 +39,7 @@ class _StartsCuda(BaseException):
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def without_collections() -> Iterator[None]:
     """Collecting garbage slows an import, and makes each fork copy the pages that it visits."""
     gc.disable()
     try:
@@ -44,18 +51,30 @@ def _without_collections() -> Iterator[None]:
 
 def import_harness() -> None:
     environment.prepare_for_torch()
-    with _without_collections():
+    with without_collections():
         for name in _NEEDED_BY_EVERY_RANK:
             importlib.import_module(name)
         importlib.import_module("disttest._rank.watch.operators").readers()  # torch caches these.
 
 
-def preload(modules: Iterable[str]) -> None:
+@contextlib.contextmanager
+def cuda_reported(tell: Callable[[str], None]) -> Iterator[None]:
+    """CUDA does not start inside. Unless `tell` ends the process, the caller gets an error."""
     from disttest._platform.torch_private import cuda_forbidden
 
+    def stop() -> BaseException:
+        tell("starts CUDA")
+        return _StartsCuda()
+
+    with cuda_forbidden(stop):
+        yield
+
+
+def preload(modules: Iterable[str]) -> None:
     for name in modules:
+        state, reads = ProcessState(), _RankVariablesRead()
         try:
-            with _without_collections(), cuda_forbidden(_StartsCuda):
+            with without_collections(), cuda_reported(lambda _: None), variables.reported_to(reads):
                 importlib.import_module(name)
         except _StartsCuda:
             raise PreloadError(
@@ -64,20 +83,44 @@ def preload(modules: Iterable[str]) -> None:
                 "into a function"
             ) from None
         except (Exception, SystemExit) as error:
-            cause = "".join(traceback.format_exception_only(error)).strip()
+            if reads.first is None:
+                cause = "".join(traceback.format_exception_only(error)).strip()
+                raise PreloadError(
+                    f"cannot preload {name}: {cause}. Give the name of a module that is installed, "
+                    "on PYTHONPATH or in the target's deps"
+                ) from None
+        if reads.first is not None:
             raise PreloadError(
-                f"cannot preload {name}: {cause}. Give the name of a module that is installed, "
-                "on PYTHONPATH or in the target's deps"
-            ) from None
+                f"cannot preload {name}: {reads.first} when it is imported, before there are "
+                f"ranks, so all of them would believe the same. {_REMEDY}"
+            )
+        if state.has_new_thread():
+            raise PreloadError(
+                f"cannot preload {name}: it starts a thread when it is imported, which the ranks "
+                f"would lack, since a fork copies no threads. {_REMEDY}"
+            )
 
 
-def import_if_possible(modules: Iterable[str], variables: Mapping[str, str]) -> None:
+class _RankVariablesRead(variables.Listener):
+    """The listener that finds the first read of a rank's variable."""
+
+    def __init__(self) -> None:
+        self.first: str | None = None
+
+    def read(self, name: str, value: str | None) -> None:
+        if self.first is None and is_rank_variable(name):
+            frames = (frame for frame, _ in traceback.walk_stack(None))
+            module = next(frame for frame in frames if frame.f_code.co_name == "<module>")
+            self.first = f"{module.f_globals.get('__name__')} reads {name}"
+
+
+def import_if_possible(modules: Iterable[str], given: Mapping[str, str]) -> None:
     """Imports with the controller's variables, since some modules read them."""
     from disttest._platform.torch_private import cuda_forbidden
 
     own_variables = dict(os.environ)
-    environment.replace_variables(variables)
-    with _without_collections(), cuda_forbidden(_StartsCuda), warnings.catch_warnings():
+    environment.replace_variables(given)
+    with without_collections(), cuda_forbidden(_StartsCuda), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name in modules:
             with contextlib.suppress(BaseException):

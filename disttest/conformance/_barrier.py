@@ -8,31 +8,27 @@ import time
 import torch
 import torch.distributed as dist
 
+from disttest._config.backend_names import NCCL_NAMES
 from disttest.conformance._case import ConformanceCase, Group, Scope
 
-_DEADLINE_SECONDS = 0.3
-_ROOT_DELAY_SECONDS = 0.4
+_DELAY_SECONDS = 0.3
 _TIMEOUT_SLACK_SECONDS = 0.1
 _GAVE_UP = "(?i)timed out|timeout|closed|failed to pass monitoredBarrier"
 
 
 def _barrier_waits(case: ConformanceCase, group: Group) -> None:
     # NCCL must be told the device, or it guesses one from the rank.
-    device_ids = [group.device.index] if case.transport == "nccl" else None
-    deadline = torch.zeros(1, dtype=torch.float64, device=group.device)
-    # The first call may take seconds to connect, which would outlast the first deadline.
-    dist.all_reduce(deadline, group=group.handle)
+    device_ids = [group.device.index] if case.transport in NCCL_NAMES else None
+    # The first call may take seconds to connect, which would outlast the first delay.
+    dist.all_reduce(torch.zeros(1, device=group.device), group=group.handle)
     group.wait_for_device()
-    for root in group.members:
-        deadline.fill_(time.time() + _DEADLINE_SECONDS if group.rank == root else torch.inf)
-        dist.broadcast(deadline, root, group=group.handle)
-        # Read first: afterwards, reading would itself wait for the GPU to finish the barrier.
-        earliest_exit = deadline.item()
-        if group.rank == root:
-            time.sleep(_ROOT_DELAY_SECONDS)
+    for late in group.members:
+        if group.rank == late:
+            time.sleep(_DELAY_SECONDS)
+            case.announce(f"{late} enters")
         dist.barrier(group.handle, device_ids=device_ids)
-        case.assertGreaterEqual(
-            time.time(), earliest_exit, f"left the barrier before rank {root} entered it"
+        case.assertTrue(
+            case.has_happened(f"{late} enters"), f"left the barrier before rank {late} entered it"
         )
 
 
@@ -69,7 +65,7 @@ class TestBarrier(ConformanceCase):
         group = self.make_group(Scope.WORLD)
         dist.destroy_process_group()
         self.sync()
-        store = self.file_store("rendezvous")
+        store = self.side_store("rendezvous")
         dist.init_process_group(
             "gloo", store=store, rank=world.rank, world_size=world.size, timeout=timeout
         )

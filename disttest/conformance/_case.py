@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import enum
+import os
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec
 
 import torch
 import torch.distributed as dist
 
+from disttest._config.backend_names import NCCL_NAMES, NCCL_SIM
 from disttest._testing.dist_case import DistTestCase
 
 _P = ParamSpec("_P")
@@ -59,7 +61,7 @@ class ConformanceCase(DistTestCase):
         self.require_world_size(2)
         if self.world.device.type == "cuda":
             torch.cuda.set_device(self.world.device)
-        self._store = self.file_store("sync")
+        self._store = self.side_store("sync")
         self._store.set_timeout(_SYNC_TIMEOUT)
         self._exchanges = 0
         # The store's last user removes its file, which must happen while the folder exists.
@@ -71,6 +73,10 @@ class ConformanceCase(DistTestCase):
         by_device = dict(entry.split(":") for entry in dist.get_backend_config().split(","))
         return by_device.get(self.world.device.type, "")
 
+    @property
+    def has_nccl_rules(self) -> bool:
+        return self.transport in (*NCCL_NAMES, NCCL_SIM)
+
     def require_world_size(self, size: int) -> None:
         if self.world.size < size:
             self.skipTest(f"needs {size} or more ranks, and the world has {self.world.size}")
@@ -81,6 +87,20 @@ class ConformanceCase(DistTestCase):
 
     def file_store(self, name: str) -> dist.FileStore:
         return dist.FileStore(str(self.world.tmp_path / name), self.world.size)
+
+    def side_store(self, name: str) -> dist.Store:
+        """A store of this test's own. Nodes may share no folder, so they use the launcher's."""
+        if self.world.nodes == 1:
+            return self.file_store(name)
+        held = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        return dist.PrefixStore(f"{self.id()} {name}", held)
+
+    def announce(self, event: str) -> None:
+        """Once this returns, `has_happened` is true on every rank."""
+        self._store.add(event, 1)
+
+    def has_happened(self, event: str) -> bool:
+        return bool(self._store.check([event]))
 
     def exchange(self, value: str) -> list[str]:
         """Every rank's value, in rank order, passed without the backend under test."""

@@ -94,12 +94,12 @@ class TestPointToPoint(ConformanceCase):
         self._check_messages(_send_recv)
 
     def test_send_recv_any_source(self) -> None:
-        if self.transport == "nccl":
+        if self.has_nccl_rules:
             self.skipTest("NCCL cannot receive from an unnamed source")
         self._check_messages(_any_source)
 
     def test_send_recv_with_tag(self) -> None:
-        if self.transport == "nccl":
+        if self.has_nccl_rules:
             self.skipTest("NCCL has no tags")
         self._check_messages(_with_tag)
 

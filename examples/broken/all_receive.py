@@ -5,5 +5,5 @@ import torch.distributed as dist
 
 
 def test_ring(world):
-    dist.recv(torch.empty(4), src=(world.rank - 1) % world.size)
-    dist.send(torch.ones(4), dst=(world.rank + 1) % world.size)
+    dist.recv(torch.empty(4, device=world.device), src=(world.rank - 1) % world.size)
+    dist.send(torch.ones(4, device=world.device), dst=(world.rank + 1) % world.size)

@@ -6,4 +6,4 @@ import torch.distributed as dist
 
 def test_notify(world):
     if world.rank == 1:
-        dist.isend(torch.ones(1), dst=0)
+        dist.isend(torch.ones(1, device=world.device), dst=0)

@@ -6,4 +6,4 @@ import torch.distributed as dist
 
 def test_total(world):
     op = dist.ReduceOp.MAX if world.rank == 1 else dist.ReduceOp.SUM
-    dist.all_reduce(torch.ones(4), op)
+    dist.all_reduce(torch.ones(4, device=world.device), op)

@@ -87,6 +87,8 @@ def test_quitting_the_debugger_ends_the_run(tmp_path):
 def test_the_training_examples_pass():
     run = run_disttest(ROOT / "examples" / "training")
     assert run.outcomes == {
+        "test_each_node_downloads_once[gloo-w4-n2]": "passed",
+        "test_hsdp_shards_within_a_node_and_replicates_across_nodes[gloo-w4-n2]": "passed",
         "test_ddp[gloo-w2]": "passed",
         "test_fsdp2[gloo-w2]": "passed",
         "test_dtensor[gloo-w2]": "passed",

@@ -25,10 +25,18 @@ def test_the_examples_pass(tmp_path):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/failures.md"])
 def test_the_reports_shown_are_those_that_the_command_prints(page, tmp_path):
-    text = (ROOT / page).read_text("utf-8")
-    command, report = re.search(r"^\$ disttest (.*?)\n(.*?)^```", text, re.S | re.M).groups()
-    run = run_disttest(*command.split(), f"--report-dir={tmp_path}", "-pno:cacheprovider", cwd=ROOT)
-    assert report in run.output
+    shown = re.findall(
+        r"^\$ disttest (.*?)\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.S | re.M
+    )
+    assert shown
+    for command, report in shown:
+        options = (f"--report-dir={tmp_path}", "-pno:cacheprovider")
+        assert report in run_disttest(*command.split(), *options, cwd=ROOT).output
+
+
+def test_the_readme_links_to_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
 def test_every_option_and_marker_argument_is_described():

@@ -13,7 +13,7 @@ from tests.support.runs import user_environment
 
 pytestmark = pytest.mark.skipif("TEST_SRCDIR" not in os.environ, reason="describes a Bazel test")
 
-MODULES = ["absl", "coverage", "expecttest", "numpy", "pytest", "runfiles", "torch"]
+MODULES = ["absl", "coverage", "expecttest", "numpy", "pytest", "runfiles", "torch", "watchfiles"]
 
 
 def origin(module):

@@ -1,11 +1,12 @@
 """Deadlocks are explained without the timeout, and nothing else is called one."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.support.runs import marked_line, run_disttest
+from tests.support.runs import Run, marked_line, run_disttest
 
 SCENARIOS = Path(__file__).parent / "scenarios"
 DEADLOCKS = SCENARIOS / "deadlocks.py"
@@ -14,7 +15,11 @@ STUCK = SCENARIOS / "stuck.py"
 
 @pytest.fixture(scope="module")
 def run():
-    return run_disttest(DEADLOCKS, SCENARIOS / "slow_but_legal.py", STUCK, "--world-size=3")
+    """Two runs at once, since both mostly wait."""
+    parts = ([DEADLOCKS], [SCENARIOS / "slow_but_legal.py", STUCK])
+    with ThreadPoolExecutor() as pool:
+        one, other = pool.map(lambda files: run_disttest(*files, "--world-size=3"), parts)
+    return Run(one.code, one.output + other.output, one.cases | other.cases)
 
 
 def table(case):
@@ -33,6 +38,9 @@ def table(case):
         ("test_sender_finishes", "rank 2", "recv(from 2)"),
         ("test_waits_for_a_handle", "rank 1", "all_reduce(SUM)"),
         ("test_waits_for_a_future", "rank 1", "all_reduce(SUM)"),
+        ("test_waits_for_all_of_several", "rank 1", "all_reduce(SUM)"),
+        ("test_waits_for_what_follows_a_collection", "rank 1", "all_reduce(SUM)"),
+        ("test_waits_for_a_callback", "rank 1", "all_reduce(SUM)"),
         ("test_new_group_without_a_member", "rank 1", "new_group"),
         ("test_init_without_a_member", "rank 1", "init_process_group"),
         ("test_ddp_with_uneven_inputs", "rank 1", "all_reduce(SUM)"),
@@ -103,7 +111,7 @@ def test_ranks_that_came_the_same_way_share_a_call_chain(run):
 
 def test_no_false_alarm(run):
     names = re.findall(r"def (test_\w+)", (SCENARIOS / "slow_but_legal.py").read_text())
-    assert len(names) == 13
+    assert len(names) == 16
     assert {name: run[name].text for name in names if run[name].outcome != "passed"} == {}
 
 

@@ -2,23 +2,10 @@
 
 import pytest
 
+from tests.support.broken_examples import EXPECTED
 from tests.support.runs import ROOT, run_disttest
 
 EXAMPLES = sorted((ROOT / "examples" / "broken").glob("*.py"))
-EXPECTED = {
-    "all_receive": "ranks 0-2: Deadlock",
-    "different_collectives": "rank 1: Deadlock",
-    "different_groups": "rank 1: Deadlock",
-    "lone_skip": "rank 1: PartialSkip",
-    "missed_fault": "rank 1: MissedFault",
-    "missing_rank": "rank 1: Deadlock",
-    "rank_crashes": "rank 1: ProcessFailure",
-    "rank_raises": "rank 1: KeyError",
-    "slow_rank": "rank 1: OperationTimeout",
-    "unmatched_send": "rank 1: UnfinishedWork",
-    "wrong_reduce_op": "rank 1: InvalidArgument",
-    "wrong_size": "rank 1: TensorShapeMismatch",
-}
 
 
 @pytest.fixture(scope="module")

@@ -25,6 +25,11 @@ def run():
             "2.bias differs from its replica on ranks 1-2 after step 2",
         ),
         (
+            "compressed_average_with_a_rate_of_its_own",
+            2,
+            "weight differs from its replica on ranks 0-1 after step 1",
+        ),
+        (
             "hybrid_sharding_with_a_rate_of_its_own",
             1,
             "0.weight differs from its replica on ranks 0, 2",
@@ -45,6 +50,10 @@ def test_two_lines_in_opposite_orders_fail(run):
     assert "Rerun: disttest --world-size=3 --sanitize" in case.text
 
 
+def test_a_wait_for_a_key_is_still_a_deadlock(run):
+    assert run["test_bug_key_is_never_set"].first_line.startswith("rank 1: Deadlock")
+
+
 def test_ranks_that_gather_different_modules_fail(run):
     line = run["test_bug_different_experts"].first_line
     assert line.startswith("rank 2: InvalidArgument")
@@ -59,7 +68,7 @@ def test_a_reduction_from_different_lines_is_only_a_warning(run):
 
 def test_legal_training_passes(run):
     legal = {name: case for name, case in run.cases.items() if name.startswith("test_legal")}
-    assert len(legal) == 17
+    assert len(legal) == 19
     assert {name: case.text for name, case in legal.items() if case.outcome != "passed"} == {}
     assert "checks were off" not in run.output
 

@@ -1,14 +1,20 @@
 """How the launcher places ranks, on stated devices and with the calls that start CUDA mocked."""
 
+import contextlib
+import itertools
 import json
+import re
 import shutil
 import subprocess
 import sys
 import types
 
 import pytest
+import torch
 
+from disttest._platform import torch_private
 from disttest._platform.gpu import leases, placement
+from disttest._testing import cuda_leaks
 from tests.support.runs import PATIENCE, run_disttest, user_environment
 
 CONFTEST = """
@@ -117,3 +123,83 @@ def test_small_shared_memory_is_named_with_its_remedy(monkeypatch):
     assert "--shm-size" in note
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=2**33))
     assert placement.shared_memory_note(failure) is None
+
+
+def test_a_torch_for_another_makers_gpus_is_told_so(tmp_path, variables):
+    (tmp_path / "conftest.py").write_text("import torch\ntorch.version.hip = '6.4'\n")
+    run = run_disttest("--backend=nccl2", cwd=tmp_path, env=variables | {"DISTTEST_GPUS": ""})
+    assert run.code == 4
+    assert "built for AMD's GPUs, and disttest supports only NVIDIA's" in run.output
+
+
+OWN_CHOICE = """
+import os, pytest, torch, disttest
+from torch.testing._internal.common_distributed import MultiProcessTestCase
+
+def host_id(rank, world_size, port):
+    return os.environ["NCCL_HOSTID"]
+
+def faulted():
+    raise RuntimeError("CUDA error: device-side assert triggered")
+
+class TestTorchs(MultiProcessTestCase):
+    world_size = 2
+
+    def setUp(self):
+        super().setUp()
+        self._spawn_processes()
+
+    def test_has_a_host_of_its_own_and_expects_a_fault(self):
+        assert os.environ["NCCL_HOSTID"].endswith(f"rank-{self.rank}")
+        torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, faulted
+
+@pytest.mark.single_process
+def test_spawned_ranks_have_one_each_and_a_failure_tells_how_to_share():
+    pytest.fail(f"{len(set(disttest.spawn(host_id, 2)))} hosts")
+
+def test_a_fault_in_queued_work_fails_any_other_test(world):
+    torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, faulted
+"""
+
+
+def test_ranks_that_choose_their_own_device_can_share_one(tmp_path, variables):
+    (tmp_path / "gpu_test.py").write_text(OWN_CHOICE)
+    run = run_disttest("--backend=gloo_cuda", "--share-gpu", cwd=tmp_path, env=variables)
+    torchs, spawned, other = (run[name] for name in re.findall(r"def (test_\w+)", OWN_CHOICE))
+    assert torchs.outcome == "passed", run.output
+    assert "2 hosts" in spawned.first_line
+    assert "rank % torch.cuda.device_count()" in spawned.text
+    assert "device-side assert" in other.first_line
+
+
+def test_counting_mig_slices_before_the_fork_does_not_start_the_driver(monkeypatch):
+    started = []
+    monkeypatch.setattr(torch.cuda, "_is_compiled", lambda: True)
+    monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: started.append(1) or 9, False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b")
+    with torch_private.cuda_forbidden(RuntimeError):
+        assert (torch.cuda.device_count(), torch.cuda.is_available(), started) == (2, True, [])
+    assert torch._C._cuda_getDeviceCount() == 9
+
+
+@pytest.mark.parametrize(
+    ("readings", "leaks"), [([0, 8, 8, 0], False), ([8, 0], False), ([0, 8], True)]
+)
+def test_beside_nccl_only_growth_that_lasts_is_a_leak(monkeypatch, readings, leaks):
+    values = itertools.chain(readings, itertools.repeat(readings[-1]))
+    monkeypatch.setattr(cuda_leaks, "_allocated_bytes", lambda: [next(values)])
+    monkeypatch.setattr(torch_private, "await_nccl_watchdogs", lambda: True)
+    outcome = pytest.raises(AssertionError, match="8 bytes") if leaks else contextlib.nullcontext()
+    with outcome, cuda_leaks.no_cuda_leaks("test"):
+        pass
+
+
+def test_the_command_for_a_gpu_host_says_that_there_is_none():
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.gpu.on_hardware"],
+        env=user_environment(DISTTEST_GPUS=""),
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stdout) == (2, ""), done.stderr
+    assert "needs an NVIDIA GPU" in done.stderr

@@ -27,7 +27,7 @@ def transfer(operation, peer):
     return Call(operation, Family(operation), WORLD, peer=peer, blocking=False)
 
 
-def first_line(*programs, draining=(), finished=()):
+def first_line(*programs, draining=(), finished=(), stalled_for=3):
     """Each program lists calls, and numbers for waits on earlier entries. None if no deadlock."""
     history = CallHistory(len(programs))
     records = []
@@ -41,13 +41,13 @@ def first_line(*programs, draining=(), finished=()):
                 journal.append(Entry.WAITED, step)
         history.read(rank, journal)
         on_host = [at for at, step in enumerate(program) if getattr(step, "on_stream", 1) is False]
-        main = events.ThreadView(events.Activity.DRAINS_GPU) if rank in draining else None
+        activity = events.Activity.DRAINS_GPU if rank in draining else events.Activity.RUNNING
+        main = events.ThreadView(activity, stalled_for=stalled_for)
         for at in on_host[:1]:
             main = events.ThreadView(events.Activity.WAITS_FOR_CALL, call=program[at], position=at)
         # A host that waits for its GPU spins.
         before, now = (
-            events.ProbeReply(journal.length, main or events.ThreadView(), time=at, cpu_seconds=at)
-            for at in (1.0, 2.0)
+            events.ProbeReply(journal.length, main, time=at, cpu_seconds=at) for at in (1.0, 2.0)
         )
         result = events.Finished() if rank in finished else None
         records.append(RankRecord(rank, finished=result, reply=now, earlier_reply=before))
@@ -97,7 +97,6 @@ def test_an_unmatched_send_holds_up_the_end_of_the_test():
             [reduce(stream=1), reduce(OTHER, stream=2)],
             [reduce(OTHER, stream=2), reduce(stream=1)],
         ),
-        ([reduce()], [reduce(Group("2", (0, 1), "gloo"))]),
     ],
     ids=[
         "peer computes",
@@ -106,8 +105,17 @@ def test_an_unmatched_send_holds_up_the_end_of_the_test():
         "buffered sends",
         "short timeout",
         "side streams",
-        "gloo waits for a free host",
     ],
 )
 def test_no_false_alarm(programs):
     assert first_line(*programs) is None
+
+
+def test_a_host_that_still_answers_is_not_deadlocked():
+    assert first_line([reduce(), reduce()], [reduce()], finished=[1], stalled_for=0) is None
+    assert first_line([reduce()], [reduce(Group("2", (0, 1), "gloo"))], stalled_for=0) is None
+
+
+def test_sends_that_no_buffer_has_taken_are_found_after_a_long_stall():
+    programs = [[transfer("send", peer), 0, transfer("recv", peer), 2] for peer in (1, 0)]
+    assert first_line(*programs, stalled_for=9).startswith("ranks 0-1: Deadlock")

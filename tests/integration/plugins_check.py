@@ -72,7 +72,8 @@ VALUE = """
     run(source + "1", "-psyrupy", "--snapshot-update")
     written = file.read_text()
     assert written.count("# name:") == 4
-    for options in ([], ["--snapshot-update"], ["-k", "shared", "--snapshot-update"]):
+    update = "--snapshot-update"
+    for options in ([], [update], ["-kshared", update], ["-kown", update], [".", "-kown", update]):
         done = run(source.replace("os.abort()", "pass") + "1", "-psyrupy", *options)
         assert (done.code, file.read_text()) == (0, written), done.output
         assert "unused" not in done.output

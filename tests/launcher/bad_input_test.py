@@ -27,11 +27,18 @@ PASSING = "def test_one(): pass\ndef test_two(): pass\n"
         (["--case_timeout=3"], "Did you mean --case-timeout?"),
         (["--preload=absent"], "cannot preload absent: ModuleNotFoundError"),
         (["--preload=starts_cuda"], "cannot preload starts_cuda: it starts CUDA"),
+        (["--preload=reads_rank"], "cannot preload reads_rank: reads_rank reads RANK"),
+        (["--preload=starts_thread"], "cannot preload starts_thread: it starts a thread"),
+        (["--watch", "--join-job"], "--watch works on one host only"),
     ],
 )
 def test_bad_arguments_are_usage_errors(tmp_path, arguments, says):
     (tmp_path / "fine_test.py").write_text(PASSING)
     (tmp_path / "starts_cuda.py").write_text("import torch\ntorch.zeros(1, device='cuda')\n")
+    (tmp_path / "reads_rank.py").write_text("import os\nRANK = os.getenv('RANK', '0')\n")
+    (tmp_path / "starts_thread.py").write_text(
+        "import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()\n"
+    )
     run = run_disttest("fine_test.py", *arguments, cwd=tmp_path)
     assert run.output.count(says) == 1, run.output
     assert "Traceback" not in run.output

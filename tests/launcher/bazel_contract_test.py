@@ -101,7 +101,8 @@ def test_a_hang_is_explained_before_bazels_timeout(bazel, tmp_path):
     suite = "import time\ndef test_hangs(world):\n    time.sleep(3600 * world.rank)\n"
     run = bazel(suite + "def test_never(): pass\n", TEST_TIMEOUT=25)
     assert run.code == 2
-    assert list(run.cases) == ["test_hangs[gloo-w2]"]
+    assert run.outcomes == {"test_hangs[gloo-w2]": "failed", "test_never[gloo-w2]": "skipped"}
+    assert run["test_never"].message == "not run: Bazel's timeout of 25 s drew near"
     assert run["test_hangs"].first_line.startswith(
         "rank 1: Interrupted at suite_test.py:3: Bazel's timeout of 25 s drew near"
     )

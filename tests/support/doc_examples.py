@@ -15,3 +15,10 @@ def write_examples(page, folder):
         (folder / name[1]).write_text(example, "utf-8")
         names.append(name[1])
     return names
+
+
+def code_blocks(page):
+    """The language and the text of each fenced block, in order."""
+    return re.findall(
+        r"^```(\w*)\n(.*?)^```", (ROOT / "docs" / page).read_text("utf-8"), re.S | re.M
+    )

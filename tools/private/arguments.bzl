@@ -1,11 +1,11 @@
 """Checks of dist_py_test's arguments. Each gives a sentence that says what to write, or None."""
 
+load(":combinations.bzl", "MAX_DRY_RUN_WORLD_SIZE")
+
 visibility([
     "//tests/bazel/...",
     "//tools/...",
 ])
-
-MAX_WORLD_SIZE = 256
 
 # Bazel's own limit.
 _MAX_SHARDS = 50
@@ -15,8 +15,17 @@ _NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ01234567
 _REFUSED = {
     "backend": 'write backends = ["gloo"], a list',
     "main": "the launcher is the main program, so remove it and list the test files in srcs",
+    "simulate_nodes": "write nodes = [2], a list",
     "timeouts": "write timeout for the target, or case_timeout for each test",
     "world_size": "write world_sizes = [2], a list",
+}
+
+# Each target sets these options itself, from the attribute.
+_ATTRIBUTE_BY_OPTION = {
+    "--backend": "backends",
+    "--disttest-simulate-nodes": "nodes",
+    "--simulate-nodes": "nodes",
+    "--world-size": "world_sizes",
 }
 
 def _is_list_of(value, *types):
@@ -66,12 +75,12 @@ def _backends(backends):
         return "backends has {} twice. Remove one.".format(repr(_repeated(names)[0]))
     return None
 
-def _world_sizes(sizes):
-    if not sizes or not _is_list_of(sizes, "int") or not all([_is_count(n, MAX_WORLD_SIZE) for n in sizes]):
-        what = "a list of whole numbers from 1 to {}".format(MAX_WORLD_SIZE)
-        return _expected("world_sizes", what, "[2, 4]", sizes)
-    if _repeated(sizes):
-        return "world_sizes has {} twice. Remove one.".format(_repeated(sizes)[0])
+def _counts(attribute, counts, example):
+    limit = MAX_DRY_RUN_WORLD_SIZE
+    if not counts or not _is_list_of(counts, "int") or not all([_is_count(n, limit) for n in counts]):
+        return _expected(attribute, "a list of whole numbers from 1 to {}".format(limit), example, counts)
+    if _repeated(counts):
+        return "{} has {} twice. Remove one.".format(attribute, _repeated(counts)[0])
     return None
 
 def _shard_count(shard_count, backends):
@@ -116,10 +125,15 @@ def _args(args):
     problem = _strings("args", args, '["-x"]')
     for arg in [] if problem else args:
         option = arg.replace("=", " ").split(" ")[0]
-        if option in ("--backend", "--world-size"):
-            attribute = option[2:].replace("-", "_") + "s"
+        attribute = _ATTRIBUTE_BY_OPTION.get(option)
+        if attribute:
             return "args has {}, which each target sets itself. Write {} = [...].".format(option, attribute)
     return problem
+
+def _packages(packages):
+    if packages != None and type(packages) != "select" and not _is_list_of(packages, "string", "Label"):
+        return _expected("packages", "a list of labels", '["//third_party:test_packages"]', packages)
+    return None
 
 def _other_attributes(attributes):
     for name, remedy in _REFUSED.items():
@@ -132,6 +146,7 @@ def argument_problem(
         srcs,
         backends = ["gloo"],
         world_sizes = [2],
+        nodes = [1],
         exclude = [],
         shard_count = None,
         share_gpu = False,
@@ -140,13 +155,15 @@ def argument_problem(
         case_timeout = None,
         args = [],
         tags = [],
+        packages = None,
         **attributes):
     """Gives the first thing that is wrong with the arguments, or None."""
     return (
         _other_attributes(attributes) or
         _srcs(srcs) or
         _backends(backends) or
-        _world_sizes(world_sizes) or
+        _counts("world_sizes", world_sizes, "[2, 4]") or
+        _counts("nodes", nodes, "[1, 2]") or
         _strings("exclude", exclude, '["nccl_w3"]') or
         _shard_count(shard_count, backends) or
         _switch("share_gpu", share_gpu) or
@@ -154,5 +171,6 @@ def argument_problem(
         _switch("single_process", single_process) or
         _case_timeout(case_timeout) or
         _args(args) or
-        _strings("tags", tags, '["manual"]')
+        _strings("tags", tags, '["manual"]') or
+        _packages(packages)
     )

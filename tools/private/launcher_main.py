@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from pathlib import Path
 
 # Linux starts no program that has a longer variable.
 _LONGEST_VARIABLE = 128 * 1024 - 64
+# dist_py_test ends its `args` with this, and Bazel puts each --test_arg after them.
+_END_OF_TARGET_ARGS = "--end-of-target-args"
 
 
 def _drop_doubled_slashes() -> None:
@@ -35,6 +38,16 @@ def _export_import_path() -> None:
     path = os.pathsep.join(dict.fromkeys([*dependencies, *given]))
     if len(os.fsencode(path)) < _LONGEST_VARIABLE:
         os.environ["PYTHONPATH"] = path
+
+
+def _note_test_args() -> None:
+    """The command that reruns a failure must repeat these, and no argument of the target's."""
+    from disttest._config.bazel import TEST_ARGS_VARIABLE
+
+    if _END_OF_TARGET_ARGS in sys.argv:
+        end = sys.argv.index(_END_OF_TARGET_ARGS)
+        del sys.argv[end]
+        os.environ[TEST_ARGS_VARIABLE] = shlex.join(sys.argv[end:])
 
 
 def _group_of_bazel_s_script() -> int:
@@ -76,6 +89,7 @@ def _in_the_foreground() -> Iterator[None]:
 if __name__ == "__main__":
     _drop_doubled_slashes()
     _export_import_path()
+    _note_test_args()
     if "TEST_SRCDIR" not in os.environ:
         # `bazel run //tools:launcher` starts in the runfiles, but paths are the user's.
         os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))

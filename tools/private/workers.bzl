@@ -1,8 +1,10 @@
 """What a target needs of a remote worker, in the words of the site's server."""
 
+load(":needs.bzl", "needs_of")
+
 visibility("//tools/...")
 
-def _properties(macro, name, worker_properties, **needs):
+def _properties(macro, name, worker_properties, needs):
     if type(worker_properties) != "function":
         fail(("{}({}): worker_properties must be a function from a target's needs to a dict, " +
               "not {}. Write fixed properties in exec_properties.").format(
@@ -10,7 +12,7 @@ def _properties(macro, name, worker_properties, **needs):
             repr(name),
             repr(worker_properties),
         ))
-    properties = worker_properties(struct(**needs))
+    properties = worker_properties(needs)
     if type(properties) != "dict" or [v for v in properties.values() if type(v) != "string"]:
         fail(("{}({}): worker_properties gave {}. It must return a dict of strings, such as " +
               '{{"gpus": str(needs.gpus)}}.').format(macro, repr(name), repr(properties)))
@@ -29,14 +31,7 @@ def test_properties(name, worker_properties, combination):
     """
     if worker_properties == None:
         return {}
-    properties = _properties(
-        "dist_py_test",
-        name,
-        worker_properties,
-        backend = combination.backend,
-        gpus = combination.gpus,
-        world_size = combination.world_size,
-    )
+    properties = _properties("dist_py_test", name, worker_properties, needs_of(combination))
     return {"test." + key.removeprefix("test."): value for key, value in properties.items()}
 
 def worker_platforms(*, name, worker_properties, constraint_values = None, visibility = None):
@@ -59,9 +54,7 @@ def worker_platforms(*, name, worker_properties, constraint_values = None, visib
                 "worker_platforms",
                 name,
                 worker_properties,
-                backend = None,
-                gpus = gpus,
-                world_size = 1,
+                struct(backend = None, gpus = gpus, nodes = 1, world_size = 1),
             ),
             visibility = visibility,
         )

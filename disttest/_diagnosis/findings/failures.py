@@ -63,6 +63,12 @@ def deaths(
         )
 
 
+def lost_host(records: Sequence[RankRecord]) -> causes.HostLost | None:
+    if not (lost := [record for record in records if record.lost]):
+        return None
+    return causes.HostLost(tuple(record.rank for record in lost), None, lost[0].lost or "")
+
+
 def late_deaths(records: Sequence[RankRecord], rules: Rules) -> Iterator[causes.Died]:
     for record in records:
         code = record.exit_code_later

@@ -34,8 +34,8 @@ def find(
     for ahead, behind in (distinct, distinct[::-1]):
         if len(ahead) == len(queue) and (at := _first_extra(ahead, behind)) is not None:
             callers = tuple(rank for rank, path in paths.items() if tuple(path) == ahead)
-            others = tuple(rank for rank in paths if rank not in callers)
-            call = next(part.call for part in queue[at].parts if part.rank in callers)
+            others = tuple(rank for rank, path in paths.items() if tuple(path) != ahead)
+            call = next(part.call for part in queue[at].parts if tuple(paths[part.rank]) == ahead)
             blamed = callers if len(callers) <= len(others) else others
             table = rows.of_calls(queue[at], records)
             return causes.OutOfStep(

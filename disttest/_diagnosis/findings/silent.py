@@ -27,10 +27,7 @@ def races(records: Sequence[RankRecord]) -> Iterator[causes.BufferRace]:
 
 def wrong_layout(records: Sequence[RankRecord], matching: Matching) -> causes.WrongLayout | None:
     for matched in matching.matches:
-        has_layouts = any(part.call.layouts for part in matched.parts)
-        if not has_layouts or matched.absent or matched.disagreement:
-            continue
-        if not (lane := matched.wrong_lane()):
+        if matched.absent or matched.disagreement or not (lane := matched.wrong_lane()):
             continue
         odd = next((each for each in lane if each.order is None), None)
         odd = odd or next(each for each in lane if each.order)
@@ -117,7 +114,7 @@ def _gathering_other_modules(matched: MatchedCalls) -> tuple[int, ...]:
 
 def _two_lines(matched: MatchedCalls) -> list[tuple[tuple[int, ...], Chain]] | None:
     """The ranks on each, with the user's frames."""
-    if matched.call.point_to_point or matched.call.family in _WITHOUT_DATA:
+    if matched.call.family in _WITHOUT_DATA:
         return None
     sides: dict[object, tuple[tuple[int, ...], Chain]] = {}
     for part in matched.parts:

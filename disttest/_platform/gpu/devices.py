@@ -5,9 +5,27 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Mapping
+from typing import Any
+
+from disttest._platform.infrastructure import InfrastructureFailure
 
 STATED_DEVICES_VARIABLE = "DISTTEST_GPUS"
 _UUID_LENGTH = 96
+_NO_PERMISSION = 4
+_DRIVER_NOT_LOADED = 9
+
+
+class NvmlError(InfrastructureFailure):
+    """A failure of NVIDIA's management library, so that it is not known which GPUs there are."""
+
+    def __init__(self, function: str, code: int, text: str) -> None:
+        super().__init__(
+            f"cannot list the GPUs: NVML's {function} says {text!r} (code {code}). Check that "
+            f"nvidia-smi works, or state the GPUs' UUIDs in {STATED_DEVICES_VARIABLE}",
+            "gpu",
+        )
+        self.lacks_driver = code == _DRIVER_NOT_LOADED
+        """As on a machine with no GPU that runs an image made for GPUs."""
 
 
 def visible(variables: Mapping[str, str] = os.environ) -> list[str]:
@@ -38,16 +56,39 @@ def _installed() -> list[str]:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
         return []
-    if nvml.nvmlInit_v2() != 0:
-        return []
-    uuids = []
-    count = ctypes.c_uint()
-    nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
-    for index in range(count.value):
-        handle, uuid = ctypes.c_void_p(), ctypes.create_string_buffer(_UUID_LENGTH)
-        # A scheduler's cgroup may deny some of the devices, and CUDA does not count those.
-        is_allowed = nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)) == 0
-        if is_allowed and nvml.nvmlDeviceGetUUID(handle, uuid, _UUID_LENGTH) == 0:
-            uuids.append(uuid.value.decode())
-    nvml.nvmlShutdown()
-    return uuids
+    _call(nvml, "nvmlInit_v2")
+    try:
+        count = ctypes.c_uint()
+        _call(nvml, "nvmlDeviceGetCount_v2", ctypes.byref(count))
+        return list(filter(None, (_uuid(nvml, index) for index in range(count.value))))
+    finally:
+        nvml.nvmlShutdown()
+
+
+def _uuid(nvml: Any, index: int) -> str | None:
+    handle, uuid = ctypes.c_void_p(), ctypes.create_string_buffer(_UUID_LENGTH)
+    # A scheduler's cgroup may deny some of the devices, and CUDA does not count those.
+    arguments = (index, ctypes.byref(handle))
+    if _call(nvml, "nvmlDeviceGetHandleByIndex_v2", *arguments, allowed=_NO_PERMISSION):
+        return None
+    _call(nvml, "nvmlDeviceGetUUID", handle, uuid, _UUID_LENGTH)
+    return uuid.value.decode()
+
+
+def _call(nvml: Any, function: str, *arguments: object, allowed: int = 0) -> int:
+    code: int = getattr(nvml, function)(*arguments)
+    if code not in (0, allowed):
+        describe = getattr(nvml, "nvmlErrorString", None)
+        if describe is not None:
+            describe.restype = ctypes.c_char_p
+        raise NvmlError(function, code, describe(code).decode() if describe else "error")
+    return code
+
+
+def other_kind() -> str | None:
+    """The maker of the GPUs that this torch was built for, if it is not NVIDIA."""
+    import torch
+
+    if getattr(torch.version, "hip", None):
+        return "AMD"
+    return "Intel" if getattr(torch.version, "xpu", None) else None

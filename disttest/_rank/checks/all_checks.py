@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
+from disttest._platform import torch_training
 from disttest._rank.checks.fsdp_modules import FsdpModules
-from disttest._rank.checks.races import Races, past_the_mode
+from disttest._rank.checks.races import Races
 from disttest._rank.checks.replicas import Replicas
 from disttest._rank.checks.skew import Skew
+from disttest._rank.checks.tensor_uses import past_the_mode
 from disttest._rank.watch import interceptors
 from disttest._rank.watch.interceptors import Interceptor
 from disttest._rank.watch.observer import Observer
@@ -22,13 +24,19 @@ class AllChecks:
     ) -> None:
         self._observer = observer
         self._races = Races(rank, send)
-        self._replicas = Replicas(send, observer.catalogue.is_launchers_world)
+        self._replicas = Replicas(send, observer)
         self._fsdp = FsdpModules()
         self._skew = Skew(rank, size, seed)
         self._has_sanitizer = False
+        self._tests = 0
+        observer.device_waits.after_all = self._races.complete_streams
         observer.recorder.on_complete = self._races.complete
         observer.recorder.after_wait = self._skew.after
         observer.find_caller = past_the_mode
+
+    def install(self) -> None:
+        if not torch_training.can_watch_operators():
+            self._observer.note_missing("each operator", "races on buffers")
 
     def install_sanitizer(self) -> None:
         """Before any import of the user's, which may already wrap a model."""
@@ -40,16 +48,19 @@ class AllChecks:
             self._observer.note_missing("fully_shard", "ranks that gather different modules")
 
     @contextlib.contextmanager
-    def during_test(self, check_collectives: bool, *last: Interceptor) -> Iterator[None]:
+    def during_test(
+        self, check_collectives: bool, *last: Interceptor, moves_data: bool = True
+    ) -> Iterator[None]:
         links: list[Interceptor] = []
         if check_collectives:
             links.append(interceptors.check_peer)
-        if check_collectives and self._observer.recorder.follows_handles:
+        if check_collectives and moves_data and self._observer.recorder.follows_handles:
             links.append(self._races.intercept)
         if self._has_sanitizer:
             self._replicas.is_on = check_collectives
-            self._replicas.begin_test()
-            self._fsdp.begin_test()
+            self._tests += 1
+            self._replicas.begin_test(self._tests)
+            self._fsdp.begin_test(self._tests)
             links.append(self._replicas.intercept)
         self._observer.use(*links, *last)
         if self._has_sanitizer:

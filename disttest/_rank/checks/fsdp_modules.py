@@ -19,14 +19,14 @@ class FsdpModules:
 
     def __init__(self) -> None:
         self._subjects = weakref.WeakKeyDictionary[object, Subject]()
-        self._tests = 0
+        self._test = 0
         self._counts: collections.Counter[object] = collections.Counter()
 
     def install(self) -> bool:
         return bool(torch_training.on_composable_module(self._note))
 
-    def begin_test(self) -> None:
-        self._tests += 1
+    def begin_test(self, number: int) -> None:
+        self._test = number
         self._counts.clear()
 
     def subject_of(self, caller: FrameType | None) -> Subject | None:
@@ -40,5 +40,5 @@ class FsdpModules:
     def _note(self, module: object) -> None:
         site = frames.site_of(sys._getframe())
         self._counts.update([site, "all"])
-        kind, in_test = type(module).__name__, (self._tests, self._counts["all"])
+        kind, in_test = type(module).__name__, (self._test, self._counts["all"])
         self._subjects[module] = Subject("", kind, site, self._counts[site], in_test)

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
@@ -21,6 +20,7 @@ from disttest._platform import frames, tensors, torch_training
 from disttest._protocol import events
 from disttest._protocol.calls import Family
 from disttest._rank.watch.interceptors import Invocation, Proceed
+from disttest._rank.watch.observer import Observer
 
 __tracebackhide__ = True
 
@@ -38,13 +38,13 @@ class _Replicated:
 class Replicas:
     """The hooks on DDP and on all optimizers. They issue no collective."""
 
-    def __init__(self, send: Callable[[object], None], is_comparable: Callable[[], bool]) -> None:
+    def __init__(self, send: Callable[[object], None], observer: Observer) -> None:
         self.is_on = False
         self._send = send
-        self._is_comparable = is_comparable
+        self._observer = observer
         self._known = WeakIdKeyDictionary()
         self._serials: collections.Counter[object] = collections.Counter()
-        self._tests = 0
+        self._test = 0
         self._awaits_average = False
 
     def install(self) -> None:
@@ -58,8 +58,8 @@ class Replicas:
         DistributedDataParallel.__init__ = construct_and_note  # type: ignore[assignment, method-assign]
         register_optimizer_step_post_hook(self._after_step)
 
-    def begin_test(self) -> None:
-        self._tests += 1
+    def begin_test(self, number: int) -> None:
+        self._test = number
         self._serials.clear()
         self._awaits_average = False
 
@@ -70,19 +70,24 @@ class Replicas:
         return proceed(invocation)
 
     def _note_wrapper(self, wrapper: DistributedDataParallel) -> None:
-        if not self._is_comparable() or not torch_training.moves_data(wrapper.process_group):
+        group = self._observer.catalogue.identify(wrapper.process_group, wrapper.device_type)
+        if group is None:
             return
-        members = tuple(dist.get_process_group_ranks(wrapper.process_group))
+        if torch_training.may_let_replicas_differ(wrapper) is None:
+            self._observer.note_missing("DDP's hooks", "replicas that diverge")
+        members = group.members
         for name, parameter in wrapper.module.named_parameters():
             if name not in wrapper.parameters_to_ignore and not tensors.is_dtensor(parameter):
                 self._known[parameter] = _Replicated(self._key(name, members), weakref.ref(wrapper))
 
     def _key(self, name: str, members: tuple[int, ...]) -> events.ReplicaKey:
         self._serials[name, members] += 1
-        return events.ReplicaKey(name, members, (self._tests, self._serials[name, members]))
+        return events.ReplicaKey(name, members, (self._test, self._serials[name, members]))
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if torch.compiler.is_compiling() or not self.is_on or not self._is_comparable():
+        if torch.compiler.is_compiling() or not self.is_on:
+            return
+        if not self._observer.catalogue.is_launchers_world():
             return
         # ZeRO's inner optimizer steps one rank's share, and only then are the shares exchanged.
         if _is_inside_another_step(optimizer):
@@ -119,7 +124,7 @@ class Replicas:
             return len(known.key.members) > 1
         if (wrapper := known.wrapper()) is None:
             # One that was dropped before its first step was meant to be used.
-            return not known.steps and known.key.serial[0] == self._tests
+            return not known.steps and known.key.serial[0] == self._test
         return torch_training.may_let_replicas_differ(wrapper) is False
 
 

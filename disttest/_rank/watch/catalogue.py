@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.distributed import get_process_group_ranks  # By name, or a test's mock would get it.
 
+from disttest._config import backend_names
 from disttest._platform import frames, torch_private
 from disttest._platform.ownership import Owner, owner_of
 from disttest._protocol import events
-from disttest._protocol.calls import Call, Group, Subject
+from disttest._protocol.calls import NCCL, Call, Group, Subject
 from disttest._protocol.journal import DESCRIPTIONS_KEPT
 from disttest._rank.watch.operators import Reader
 
@@ -56,6 +57,9 @@ class Catalogue:
 
     def __init__(self, send: Callable[[object], None], rank: int, size: int) -> None:
         self.subject_of: Callable[[FrameType | None], Subject | None] | None = None
+        self.open_batches: dict[int, dist.ProcessGroup] = {}
+        """By thread, the group whose calls are being coalesced."""
+        self.on_nccl_call: Callable[[], None] = lambda: None
         self._send = send
         self._place = (rank, size)
         self._main_thread = threading.get_ident()
@@ -78,29 +82,36 @@ class Catalogue:
         stream = torch_private.current_stream(tensor) if tensor.is_cuda else None
         state = self._groups.get(group) or self._groups.setdefault(group, _GroupState())
         subject = self.subject_of(caller) if self.subject_of else None
+        thread = threading.get_ident()
+        batched = bool(self.open_batches) and self.open_batches.get(thread) is group
+        driver = None if thread == self._main_thread else self._driver_of(caller)
         key = (
             subject,
+            batched,
             reader.key(args),
             stream,
-            threading.get_ident() == self._main_thread,
+            thread == self._main_thread,
             sys.exception() and _exception_in_flight(),
+            driver and tuple(frames.chain_key(driver)),
             *frames.chain_key(caller),
         )
         known = state.known.get(key)
         if known is None:
             call = reader.describe(args, self.identify(group, tensor.device.type))
-            is_gloo = call.group is not None and call.group.backend == "gloo"
             call = dataclasses.replace(
                 call,
                 stream=stream,
                 group_destroyed=state.destroyed,
-                layouts=reader.read_layouts(args, group.rank(), group.size()) if is_gloo else (),
+                layouts=reader.read_layouts(call, args, group.rank(), group.size()),
+                batched=batched,
                 subject=subject,
             )
             peer = reader.peer_in_group(args) if call.point_to_point else None
-            known = state.known[key] = self.enter(call, caller)._replace(
+            known = state.known[key] = self.enter(call, caller, driver)._replace(
                 stray_peer=None if peer is None or 0 <= peer < group.size() else peer,
-                codes=tuple(frame.f_code for frame in frames.outward(caller)),
+                codes=tuple(
+                    each.f_code for top in (caller, driver) for each in frames.outward(top)
+                ),
             )
         return known
 
@@ -112,24 +123,30 @@ class Catalogue:
         if backend is None or backend in _SIMULATED_BACKENDS:
             return None
         members = tuple(get_process_group_ranks(group))
+        backend = NCCL if backend in backend_names.NCCL_NAMES else backend
         return Group(group.group_name, members, backend, group is dist.group.WORLD)
 
-    def is_launchers_world(self) -> bool:
-        """Whether the default group numbers the ranks as the controller does."""
-        world = dist.group.WORLD
+    def is_launchers_world(self, coming: dist.ProcessGroup | None = None) -> bool:
+        """Whether the default group, or the coming one, numbers ranks as the controller does."""
+        world = coming or dist.group.WORLD
         return world is not None and (world.rank(), world.size()) == self._place
 
-    def enter(self, call: Call, caller: FrameType | None) -> KnownCall:
+    def enter(
+        self, call: Call, caller: FrameType | None, driver: FrameType | None = None
+    ) -> KnownCall:
         """Adds where the call was made, and tells the controller if it is new."""
         places = list(frames.places_of(caller))
         path = places[0].path if places else ""
         by_c10d = path == torch_private.C10D_FILE
         from_python = by_c10d or (bool(path) and owner_of(path) in _OUTSIDE_TORCH)
+        is_functional = torch_private.is_functional_call(path)
+        whole_stack = [*places, *frames.places_of(driver)]
         call = dataclasses.replace(
             call,
-            site=frames.user_site(places),
-            chain=frames.chain(places),
-            waited_unseen=not from_python and not torch_private.is_functional_call(path),
+            site=frames.user_site(whole_stack),
+            chain=frames.chain(whole_stack),
+            waited_unseen=not from_python and not is_functional,
+            is_functional=is_functional,
             in_background=threading.get_ident() != self._main_thread,
             handling=_exception_in_flight(),
         )
@@ -138,17 +155,27 @@ class Catalogue:
         waits_at_once = call.blocking or any(
             each.path == path and each.function in ("send", "recv") for each in places[:4]
         )
+        if call.on_stream:
+            self.on_nccl_call()
         return KnownCall(
             self._number_of(call),
             call,
             tracks_work=from_python and not (call.on_stream and call.blocking),
             must_be_waited=is_users and not call.on_stream,
-            is_open_to_races=is_users
-            and not (waits_at_once or call.on_stream or call.group is None),
+            is_open_to_races=is_users and not (waits_at_once or call.group is None),
         )
 
     def note_destroyed(self, group: dist.ProcessGroup) -> None:
         self._groups[group] = _GroupState(destroyed=True)
+
+    def _driver_of(self, caller: FrameType | None) -> FrameType | None:
+        """The frame that waits for this thread, if C++ started it, as autograd does for a GPU."""
+        if any(each.f_code.co_filename == threading.__file__ for each in frames.outward(caller)):
+            return None
+        stacks = sys._current_frames()
+        main = stacks[self._main_thread]
+        in_backward = (each for each in (main, *stacks.values()) if torch_private.is_backward(each))
+        return next(in_backward, main if caller is None else None)
 
     def _number_of(self, call: Call) -> int:
         with self._lock:

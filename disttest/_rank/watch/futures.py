@@ -65,7 +65,7 @@ class Futures:
     def _collect_all(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def collect_all(futures: Any) -> Any:
             futures = list(futures)
-            for future in filter(None, futures):  # The wait for them all is not followed.
+            for future in filter(None, futures):  # C++ learns when each is over, unseen.
                 self._complete(future)
             return original(futures)
 

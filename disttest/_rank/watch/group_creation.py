@@ -19,6 +19,8 @@ class GroupCreation:
     """The recorder of each new_group, since torch tells groups apart only by their order."""
 
     def __init__(self, catalogue: Catalogue, journal: Journal, size: int) -> None:
+        self.divert: Callable[[tuple[int, ...], int, FrameType | None], None] | None = None
+        """Takes each list of ranks, the count of default groups and the caller, if it is set."""
         self._catalogue = catalogue
         self._journal = journal
         self._size = size
@@ -52,7 +54,9 @@ class GroupCreation:
 
     def _record(self, ranks: tuple[int, ...], caller: FrameType | None) -> None:
         world = dist.group.WORLD
-        if world is not None and any(
+        if self.divert is not None:
+            self.divert(ranks, self._worlds, caller)
+        elif world is not None and any(
             self._catalogue.identify(world, each) for each in ("cpu", "cuda")
         ):
             queue = Group(f"{NEW_GROUP_QUEUE} {self._worlds}", tuple(range(self._size)), "")

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch.distributed as dist
 
+from disttest._platform.torch_private import Operator
 from disttest._rank.watch.catalogue import KnownCall
 from disttest.errors import RankOutOfBounds
 
@@ -27,6 +28,8 @@ class Invocation:
     """Takes `args`, and makes the real call."""
     work_of: Callable[[Any], object]
     """Gives the handle in what `backend` returned."""
+    operator: Operator | None = None
+    """None for a call made directly on a backend object."""
     position: int | None = None
     """In the journal, once it is there."""
 

@@ -1,7 +1,7 @@
-"""The order in which gloo puts a tensor's elements on the wire.
+"""The order in which a backend puts a tensor's elements on the wire.
 
-Most of its operations copy element by element, and so are right for any layout. The others take a
-tensor's memory as it lies, or that of a clone. The tests hold this table against the real backend.
+Most of gloo's operations copy element by element, and so are right for any layout. The others take
+a tensor's memory as it lies, or that of a clone. Tests hold this table against the real backend.
 """
 
 from __future__ import annotations
@@ -14,11 +14,14 @@ import torch
 
 from disttest._protocol.calls import Layout
 
-_IN_PLACE = ("allreduce_", "broadcast_", "reduce_")
+_ON_ONE_TENSOR = ("allreduce_", "broadcast_", "reduce_")
+_IN_PLACE = (*_ON_ONE_TENSOR, "send", "recv_")
 _REDUCED_IN_A_CLONE = ("_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_")
 SENSITIVE = frozenset(
-    {*_IN_PLACE, *_REDUCED_IN_A_CLONE, "scatter_", "reduce_scatter_", "alltoall_base_"}
+    {*_ON_ONE_TENSOR, *_REDUCED_IN_A_CLONE, "scatter_", "reduce_scatter_", "alltoall_base_"}
 )
+# NCCL refuses most odd layouts, but takes channels_last, and any dense one for a transfer.
+SENSITIVE_ON_NCCL = frozenset(_IN_PLACE)
 
 
 def describe(operator: str, args: tuple[Any, ...], member: int, size: int) -> tuple[Layout, ...]:

@@ -19,7 +19,9 @@ import torch.distributed as dist
 from disttest._platform import torch_private
 from disttest._protocol.journal import Journal
 from disttest._rank.watch import direct_calls, interceptors, operators
+from disttest._rank.watch.batches import Batches
 from disttest._rank.watch.catalogue import Catalogue
+from disttest._rank.watch.device_waits import DeviceWaits
 from disttest._rank.watch.group_creation import GroupCreation
 from disttest._rank.watch.interceptors import Interceptor, Invocation
 from disttest._rank.watch.recorder import Recorder
@@ -43,13 +45,25 @@ class Observer:
         self.recorder = Recorder(journal)
         self.groups = GroupCreation(self.catalogue, journal, size)
         self.stores = Stores(scratch)
+        self.batches = Batches(self.catalogue, self.recorder, journal)
+        self.device_waits = DeviceWaits()
+        self.catalogue.on_nccl_call = self._watch_nccl
+        self._after_recorder: list[Interceptor] = []
+        self._links: tuple[Interceptor, ...] = ()
         self._not_installed: list[str] = []
         self._unread: dict[str, None] = {}
         self.use()
 
     def use(self, *links: Interceptor) -> None:
         """Sets the interceptors that calls pass through before they are recorded."""
-        self._issue = interceptors.chain([*links, self.recorder.intercept])
+        self._links = links
+        self._issue = interceptors.chain([*links, self.recorder.intercept, *self._after_recorder])
+
+    def append(self, link: Interceptor) -> None:
+        """Adds an interceptor for good, which calls pass through once they are recorded."""
+        if link not in self._after_recorder:
+            self._after_recorder.append(link)
+            self.use(*self._links)
 
     def install(self) -> None:
         readers = operators.readers()
@@ -69,17 +83,21 @@ class Observer:
             _lacks("new_group", "different lists of ranks"): (
                 self.groups.install(lambda: self.recorder.is_active)
             ),
+            _lacks("batches", "deadlocks in them on NCCL"): self.batches.install(),
             _lacks("stores", "deadlocks on their keys"): self.stores.install(),
             _lacks("the end of a group", "calls on a destroyed one"): (
                 torch_private.wrap_method("ProcessGroup", "shutdown", self._watch_shutdown)
             ),
         }
         self._not_installed = [text for text, is_whole in whole.items() if not is_whole]
+        for owner in ("ProcessGroup", "Backend", "ProcessGroupNCCL"):
+            torch_private.wrap_method(owner, "abort", self._watch_abort)
         direct_calls.install(self.catalogue, self._issue_directly)
         os.register_at_fork(after_in_child=lambda: setattr(self.recorder, "is_active", False))
 
     def note_missing(self, subject: str, findings: str) -> None:
-        self._not_installed.append(_lacks(subject, findings))
+        if (text := _lacks(subject, findings)) not in self._not_installed:
+            self._not_installed.append(text)
 
     def take_checks_off(self) -> tuple[str, ...]:
         """What could not be watched since the last call, each as a sentence."""
@@ -91,7 +109,8 @@ class Observer:
         recognise = self.catalogue.recognise
 
         def work_of(result: Any) -> object:
-            return operator.unbox_work(result[-1] if type(result) is tuple else result)
+            boxed = result[-1] if type(result) is tuple else result
+            return None if boxed is None else operator.unbox_work(boxed)
 
         def kernel(keys: Any, *args: Any) -> Any:
             backend = functools.partial(operator.redispatch, keys & operator.keys_below)
@@ -108,13 +127,24 @@ class Observer:
                 ] = None
             if known is None:
                 return backend(*args)
-            return self._issue(Invocation(known, group, args, backend, work_of))
+            return self._issue(Invocation(known, group, args, backend, work_of, operator))
 
         return kernel
 
     def _issue_directly(self, invocation: Invocation) -> Any:
         is_active = self.recorder.is_active
         return self._issue(invocation) if is_active else invocation.backend(*invocation.args)
+
+    def _watch_nccl(self) -> None:
+        self.device_waits.install()
+        self.append(self.batches.intercept)
+
+    def _watch_abort(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def abort(group: object, *args: Any, **kwargs: Any) -> Any:
+            self.recorder.saw_error = self.recorder.has_aborted = True
+            return original(group, *args, **kwargs)
+
+        return abort
 
     def _watch_shutdown(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def shutdown(group: dist.ProcessGroup) -> Any:

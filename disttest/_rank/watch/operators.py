@@ -77,7 +77,7 @@ class Reader:
         self._scalars = operator.itemgetter(*(index[name] for name in _SCALARS if name in index))
         self._splits = [index[name] for name in _SPLITS if name in index]
         self._is_all_to_all = meaning.family == Family.ALL_TO_ALL
-        self._minds_layout = found.name in layouts.SENSITIVE
+        self._minds_layout = found.name in layouts.SENSITIVE | layouts.SENSITIVE_ON_NCCL
         compared = meaning.compared
         self._also_compared = None if compared == meaning.shown else compared
 
@@ -139,10 +139,16 @@ class Reader:
             blocking=family not in (Family.SEND, Family.RECV) and not given.get("async_op", False),
         )
 
-    def read_layouts(self, args: tuple[Any, ...], member: int, size: int) -> tuple[Layout, ...]:
-        """Only for gloo on the CPU. For a GPU's tensors it works on copies, and NCCL refuses."""
-        is_minded = self._minds_layout and self.first_tensor(args).is_cpu
-        return layouts.describe(self.operator.name, args, member, size) if is_minded else ()
+    def read_layouts(
+        self, call: Call, args: tuple[Any, ...], member: int, size: int
+    ) -> tuple[Layout, ...]:
+        name = self.operator.name
+        if call.has_nccl_rules:
+            is_minded = name in layouts.SENSITIVE_ON_NCCL
+        else:  # For a GPU's tensors gloo works on copies.
+            is_gloo = call.group is not None and call.group.backend == "gloo"
+            is_minded = is_gloo and name in layouts.SENSITIVE and self.first_tensor(args).is_cpu
+        return layouts.describe(name, args, member, size) if is_minded else ()
 
     def peer_in_group(self, args: tuple[Any, ...]) -> int | None:
         at = self._index.get("dst", self._index.get("src"))

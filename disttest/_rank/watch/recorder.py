@@ -6,11 +6,11 @@ import datetime
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from disttest._platform import torch_private
+from disttest._platform import torch_private, torch_training
 from disttest._protocol.calls import Call, Family
 from disttest._protocol.journal import SOURCE_BITS, Entry, Journal
 from disttest._rank.watch.futures import Futures
@@ -33,6 +33,7 @@ class Recorder:
 
     def __init__(self, journal: Journal) -> None:
         self.saw_error = False
+        self.has_aborted = False
         self.is_active = True
         self.on_complete: Callable[[int, Call], None] = lambda position, call: None
         """Told when the program learns that the call at that position is over."""
@@ -43,6 +44,8 @@ class Recorder:
         # The handle that Python is about to be given is this very object, if it is kept alive.
         self._newest: dict[int, tuple[object, Issued]] = {}
         self._handles = weakref.WeakKeyDictionary[object, Issued]()
+        self._collected = weakref.WeakKeyDictionary[object, list[Any]]()
+        """The futures that one from `collect_all` stands for."""
         self._unwaited: dict[int, Call] = {}
         self._cancellable: dict[int, object] = {}
         self._wait_codes: list[CodeType] = []
@@ -51,10 +54,14 @@ class Recorder:
         """Returns whether waits can be followed."""
         waits = [torch_private.wrap_method(each, "wait", self._wait) for each in ("Work", "Future")]
         self._wait_codes = list(filter(None, waits))
+        for name in ("synchronize", "block_current_stream"):
+            torch_private.wrap_method("Work", name, self._wait_on_stream)
         others = [
             torch_private.wrap_method("Work", "get_future", self._get_future),
             torch_private.wrap_method("Work", "is_completed", self._is_completed),
             self._futures.install(),
+            torch_private.wrap_method("Future", "then", self._then),
+            torch_training.wrap_collect_all(self._collect_all),
         ]
         self.follows_handles = all([*waits, *others])
         return self.follows_handles
@@ -82,7 +89,7 @@ class Recorder:
         unwaited = {id(call): call for call in self._unwaited.values()}
         self._unwaited.clear()
         self._cancellable.clear()
-        self.saw_error = False
+        self.saw_error = self.has_aborted = False
         return tuple(unwaited.values())
 
     def let_go(self) -> None:
@@ -95,11 +102,29 @@ class Recorder:
             return None
         names = frame.f_locals
         if (issued := names.get("issued")) is None:
-            return None
+            return self._wait_for_all(names.get("handle"))
         limit = next(iter((*names["args"], *names["kwargs"].values())), None)
         if isinstance(limit, datetime.timedelta):
             limit = limit.total_seconds()
         return issued, limit or None
+
+    def follow_batch(self, work: object, last: Issued) -> None:
+        """The calls of a batch have one handle, which stands here for the last of them."""
+        self._handles[work] = last
+
+    def _wait_for_all(self, collected: object) -> tuple[Issued, float | None] | None:
+        """The first error among the calls ends that wait, so the shortest timeout counts."""
+        if collected is None or not (pending := list(self._pending_in(collected))):
+            return None
+        of_groups = torch_private.group_timeouts() or {}
+        limits = [each.call.timeout for each in pending]
+        limits += [of_groups.get(each.call.group.name) for each in pending if each.call.group]
+        return pending[0], min(filter(None, limits), default=None)
+
+    def _pending_in(self, collected: object) -> Iterator[Issued]:
+        for future in self._collected.get(collected, ()):
+            if not future.done():
+                yield from filter(None, [self._handles.get(future), *self._pending_in(future)])
 
     def _follow(self, work: object, issued: Issued, must_be_waited: bool) -> None:
         self._newest[threading.get_ident()] = (work, issued)
@@ -131,7 +156,7 @@ class Recorder:
     def _wait(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def wait(handle: object, *args: Any, **kwargs: Any) -> Any:
             issued = self._claim(handle) if self.is_active else None
-            if issued and issued.call.on_stream:
+            if issued and issued.call.has_nccl_rules:
                 self._journal.append(Entry.WAITED, issued.position)
             if issued:  # Already now, since gloo copies some results within the wait.
                 self.on_complete(*issued)
@@ -145,6 +170,15 @@ class Recorder:
             if issued and issued.call.peer is None and issued.call.point_to_point:
                 self._note_sender(handle, issued)
             return result
+
+        return wait
+
+    def _wait_on_stream(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def wait(work: object) -> Any:
+            if (issued := self._handles.get(work)) and issued.call.on_stream:
+                self._journal.append(Entry.WAITED, issued.position)
+                self.on_complete(*issued)
+            return original(work)
 
         return wait
 
@@ -164,6 +198,25 @@ class Recorder:
             return future
 
         return get_future
+
+    def _then(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def then(future: object, callback: Callable[[Any], Any]) -> Any:
+            following = original(future, callback)
+            if issued := self._handles.get(future):  # It cannot end before the call does.
+                self._handles[following] = issued
+            if parts := self._collected.get(future):
+                self._collected[following] = parts
+            return following
+
+        return then
+
+    def _collect_all(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def collect_all(futures: Any) -> Any:
+            futures = list(futures)
+            self._collected[collected := original(futures)] = futures
+            return collected
+
+        return collect_all
 
     def _is_completed(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def is_completed(work: object) -> Any:

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from disttest._config import process_context
 from disttest._config.environment import LOOPBACK
 from disttest._platform import frames, processes, torch_private
+from disttest._protocol import commands
 from disttest._protocol.calls import Call, Family
+from disttest._protocol.places import ranks_by_node
 
 __tracebackhide__ = True
 
@@ -36,7 +37,9 @@ class Stores:
     """The wrappers of a store's waiting methods. A probe reads their frames."""
 
     def __init__(self, scratch: Path) -> None:
-        self.held_port: int | None = None
+        self._held: tuple[str, int | None] | None = None
+        self._local_ranks: tuple[int, ...] = ()
+        self._has_several_zygotes = False
         self._scratch = scratch
         self._codes: list[CodeType] = []
         self._serials = itertools.count()
@@ -52,6 +55,17 @@ class Stores:
         codes = [torch_private.wrap_method("Store", name, wrap) for name in _METHODS]
         self._codes = list(filter(None, codes))
         return all(codes)
+
+    def note_gang(self, start: commands.Start, order: commands.Fork) -> None:
+        self._held = order.variables.get("MASTER_ADDR", LOOPBACK), start.held_port
+        spans_hosts = start.store_file is None
+        self._has_several_zygotes = spans_hosts or start.sanitizes
+        here = ranks_by_node(order.place.layout)[order.place.node]
+        self._local_ranks = start.pids[here.start : here.stop] if spans_hosts else start.pids
+
+    def hides_helpers(self) -> bool:
+        """Whether a process here might set a key, and the ranks of another zygote cannot see it."""
+        return self._has_several_zygotes and self._has_helpers()
 
     def wait_at(self, frame: FrameType) -> StoreWait | None:
         names = frame.f_locals if any(frame.f_code is code for code in self._codes) else {}
@@ -74,14 +88,19 @@ class Stores:
         return StoreWait(call, names["serial"], self._is_open(torch_private.innermost_store(store)))
 
     def _is_open(self, store: Any) -> bool:
-        ranks = process_context.current.rank_pids
         if isinstance(store, dist.HashStore):
             return False
+        is_private = False
         if isinstance(store, dist.FileStore):
             is_private = Path(store.path).resolve().is_relative_to(self._scratch.resolve())  # type: ignore[attr-defined]
-        elif isinstance(store, dist.TCPStore) and store.host in (LOOPBACK, "localhost", "::1"):
-            is_private = store.port == self.held_port or processes.any_listens_on(ranks, store.port)
-        else:
-            return True
+        elif isinstance(store, dist.TCPStore):
+            host = LOOPBACK if store.host in ("localhost", "::1") else store.host
+            is_private = self._held in ((host, store.port), (store.host, store.port)) or (
+                host == LOOPBACK and processes.any_listens_on(self._local_ranks, store.port)
+            )
+        return not is_private or self._has_helpers()
+
+    def _has_helpers(self) -> bool:
         # The zygote adopts what a rank has started and let go of.
-        return not is_private or bool(processes.helpers_of([*ranks, os.getppid()]))
+        others = processes.helpers_of([*self._local_ranks, os.getppid()])
+        return not all(map(processes.is_holder, others))

@@ -6,6 +6,7 @@ from disttest._report.descriptions import (  # noqa: F401
     divergence,
     failures,
     hangs,
+    nccl,
     silent,
 )
 from disttest._report.descriptions.description import describe, headline

@@ -18,6 +18,7 @@ _ASPECT_NAMES = {
     Aspect.DTYPE: "dtype",
     Aspect.ROOT: "root",
     Aspect.REDUCE_OP: "reduce op",
+    Aspect.MODEL: "checksum of the parameters' shapes",
 }
 _SAME_PATH = (
     "Find the condition that sent the ranks different ways, such as a test of the rank, and move "
@@ -56,6 +57,8 @@ def _mismatch(cause: causes.Mismatch, verdict: Verdict) -> Description:
 def _remedies(cause: causes.Mismatch, aspect: Aspect) -> Sequence[str]:
     if aspect is Aspect.LISTED:
         return _SAME_GROUPS
+    if aspect is Aspect.MODEL:
+        return ("Give DistributedDataParallel the same model on every rank",)
     if cause.took_different_paths:
         return (_SAME_PATH, SAME_ORDER)
     if aspect is Aspect.COUNTS:
@@ -67,7 +70,7 @@ def _value(call: Call, aspect: Aspect) -> str:
     if aspect is Aspect.COUNTS:
         return "+".join(map(str, call.counts or ()))
     if aspect is Aspect.LISTED:
-        return str(list(call.listed or ()))
+        return wording.listing(call.listed or ())
     return str(call.operation if aspect is Aspect.FAMILY else aspect.of(call))
 
 
@@ -86,7 +89,8 @@ def _wrong_splits(cause: causes.Mismatch) -> str:
         f"mismatched {sender.call.operation}: rank {sender.rank} sends "
         f"{amount(sent, receiver.rank)} elements to rank {receiver.rank}, which expects "
         f"{amount(expected, sender.rank)}; the input splits of rank {sender.rank} are "
-        f"{list(sent.sizes)}, and the output splits of rank {receiver.rank} {list(expected.sizes)}"
+        f"{wording.listing(sent.sizes)}, and the output splits of rank {receiver.rank} "
+        f"{wording.listing(expected.sizes)}"
     )
 
 

@@ -39,6 +39,11 @@ def describe(cause: Cause, verdict: Verdict | None) -> Description:
 def headline(cause: Cause, verdict: Verdict) -> str:
     """The rank, the kind, the line and the cause, on one line."""
     description = describe(cause, verdict)
-    who = "" if verdict.rules.single_process else f"{wording.ranks(cause.ranks)}: "
+    nodes = wording.nodes(cause.ranks, verdict.rules.nodes)
+    who = (
+        ""
+        if verdict.rules.single_process
+        else f"{wording.ranks(cause.ranks)}{f' on {nodes}' if nodes else ''}: "
+    )
     summary = description.summary.strip().partition("\n")[0][:_LONGEST_SUMMARY]
     return f"{who}{description.kind}{wording.at(cause.site)}{': ' if summary else ''}{summary}"

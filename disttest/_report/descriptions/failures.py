@@ -12,6 +12,10 @@ from disttest._platform import processes
 from disttest._report import tracebacks, wording
 from disttest._report.descriptions.description import Description, describe
 
+_GLOO_ALONE = (
+    'NCCL has no monitored_barrier. Call it on a new_group(backend="gloo"), or use barrier'
+)
+
 
 @describe.register
 def _exceptions(cause: causes.Exceptions, verdict: Verdict) -> Description:
@@ -25,7 +29,8 @@ def _exceptions(cause: causes.Exceptions, verdict: Verdict) -> Description:
     if first.subtest is not None:
         kind = f"{kind} in subtest {first.subtest}"
     details = [] if first.lost_peer else _other_messages(cause)
-    return Description(kind, summary, details, traceback=first.report)
+    advice = (_GLOO_ALONE,) if "only implemented for GLOO" in first.message else ()
+    return Description(kind, summary, details, advice, traceback=first.report)
 
 
 def _other_messages(cause: causes.Exceptions) -> list[str]:
@@ -53,6 +58,13 @@ def _died(cause: causes.Died, verdict: Verdict) -> Description:
     elif isinstance(cause.error, errors.OperationTimeout):
         how = f"NCCL's watchdog saw a collective time out, and so it was {how}"
     return Description(type(cause.error).__name__, f"{how} during {cause.activity}", details)
+
+
+@describe.register
+def _host_lost(cause: causes.HostLost, verdict: Verdict) -> Description:
+    summary = f"the host was lost during {verdict.rules.activity}: {cause.reason}"
+    advice = ("Read that host's own output and system log, and check its link to the first host",)
+    return Description("HostLost", summary, advice=advice)
 
 
 @describe.register

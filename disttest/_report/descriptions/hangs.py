@@ -12,6 +12,7 @@ from disttest._diagnosis.verdict import Verdict
 from disttest._protocol.calls import Family
 from disttest._protocol.events import Activity
 from disttest._report import tables, tracebacks, wording
+from disttest._report.descriptions import nccl
 from disttest._report.descriptions.description import SAME_ORDER, Description, describe
 
 _MOST_THREADS = 3
@@ -100,8 +101,12 @@ def _with_the_others(odd: Row, rows: Sequence[Row]) -> str:
 
 
 def _remedies(rows: Sequence[Row]) -> list[str]:
-    families = (row.call.family for row in rows if row.call)
-    return list(dict.fromkeys(_ADVICE_BY_FAMILY.get(family, SAME_ORDER) for family in families))
+    calls = [row.call for row in rows if row.call]
+    ordinary = (call for call in calls if not (call.point_to_point and call.has_nccl_rules))
+    advice = [_ADVICE_BY_FAMILY.get(call.family, SAME_ORDER) for call in ordinary]
+    if any(call.point_to_point and call.has_nccl_rules for call in calls):
+        advice.append("Give each send its receive")
+    return list(dict.fromkeys([*advice, *nccl.rule_and_remedy(calls)]))
 
 
 def _open_threads(records: Sequence[RankRecord]) -> Iterator[str]:

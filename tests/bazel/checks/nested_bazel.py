@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -48,7 +49,7 @@ class Bazel:
     def command(self, name, *args):
         # The server leaves by itself if the check is killed.
         startup = [f"--output_base={self.scratch / 'base'}", "--max_idle_secs=120"]
-        flags = [] if name == "clean" else [*self.flags, *BUILD_FLAGS]
+        flags = {"clean": [], "query": self.flags}.get(name, [*self.flags, *BUILD_FLAGS])
         return [str(word) for word in (WRAPPER, *startup, name, *flags, *args)]
 
     def __call__(self, name, *args):
@@ -76,6 +77,18 @@ class Bazel:
         """The folder of one test's logs."""
         (folder,) = self.out.glob("*/testlogs/" + label.removeprefix("//").replace(":", "/"))
         return folder
+
+
+def rerun_arguments(run):
+    """What follows `bazel` in the last rerun line of a failed run."""
+    return shlex.split(run.output.rpartition("Rerun: bazel ")[2].partition("\n")[0])
+
+
+def offline_flags():
+    """For another workspace: the stand-ins for the rule sets that it would download."""
+    stand_ins = (ROOT / "third_party" / "offline").iterdir()
+    flags = [f"--override_repository={path.name}={path}" for path in stand_ins]
+    return [*flags, "--noenable_bzlmod", "--experimental_repository_disable_download"]
 
 
 @contextlib.contextmanager

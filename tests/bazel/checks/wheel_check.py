@@ -1,6 +1,7 @@
 """The distribution, installed outside the checkout beside a torch that is already there."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -74,6 +75,14 @@ def test_the_wheel_holds_the_whole_typed_package_and_nothing_else(wheel):
     sources = {str(path.relative_to(ROOT)) for path in ROOT.glob("disttest/**/*.py")}
     assert packed >= sources | {"disttest/py.typed"}
     assert [name for name in packed if not name.startswith("disttest/")] == []
+
+
+@pytest.mark.parametrize(
+    "path", ["MODULE.bazel", "examples/bzlmod/MODULE.bazel", "docs/workspaces.md"]
+)
+def test_the_bazel_module_has_the_wheel_s_version(wheel, path):
+    stated = re.search(r'name = "disttest",\s+version = "(.*?)"', (ROOT / path).read_text("utf-8"))
+    assert stated[1] == wheel.name.split("-")[1]
 
 
 @pytest.mark.parametrize("program", ["disttest", "pytest"])

@@ -1,12 +1,12 @@
-"""This workspace under Bazel's other commands: run and coverage."""
+"""This workspace under Bazel's other commands: run, coverage and the queries."""
 
 import os
-import pty
-import select
 
 import pytest
 
-from tests.bazel.checks.nested_bazel import PATIENCE, ROOT, bazel_in_this_workspace
+from tests.bazel.checks.nested_bazel import ROOT, bazel_in_this_workspace, rerun_arguments
+from tests.bazel.checks.terminal import Terminal
+from tests.support.runs import read_junit
 
 PACKAGE = "tests/bazel/targets"
 
@@ -17,34 +17,8 @@ def bazel(tmp_path_factory):
         yield bazel
 
 
-class Terminal:
-    """A command whose controlling terminal the check types on."""
-
-    def __init__(self, command):
-        self.seen = ""
-        self.pid, self.descriptor = pty.fork()
-        if self.pid == 0:
-            os.chdir(ROOT)
-            os.execv(command[0], command)
-
-    def read_until(self, text):
-        start = len(self.seen)
-        while text not in self.seen[start:]:
-            assert select.select([self.descriptor], [], [], PATIENCE / 4)[0], self.seen
-            try:
-                self.seen += os.read(self.descriptor, 4096).decode(errors="replace")
-            except OSError:
-                pytest.fail(f"the command ended before {text!r}:\n{self.seen}")
-
-    def type(self, line):
-        os.write(self.descriptor, f"{line}\n".encode())
-
-    def exit_code(self):
-        return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-
-
 def test_run_gives_a_rank_s_debugger_the_terminal(bazel):
-    terminal = Terminal(bazel.command("run", f"//{PACKAGE}:debugged_gloo_w2"))
+    terminal = Terminal(bazel.command("run", f"//{PACKAGE}:debugged_gloo_w2"), ROOT)
     try:
         terminal.read_until("(Pdb rank 1)")
         terminal.type("p f'I am rank {world.rank}'")
@@ -66,11 +40,80 @@ def test_a_gpu_target_named_alone_says_what_it_needs(bazel):
     assert run.code != 0 and "needs_config_gpu" in run.output
 
 
-def test_coverage_counts_a_line_that_only_rank_1_runs(bazel):
+@pytest.mark.parametrize(("command", "expression"), [("query", "deps(//...)"), ("cquery", "//...")])
+def test_the_whole_workspace_can_be_queried(bazel, command, expression):
+    run = bazel(command, expression)
+    assert run.code == 0 and "//suites/ddp:ddp_gloo_w2" in run.output, run.output[-3000:]
+
+
+def test_editing_the_readme_reruns_only_the_test_that_reads_it(bazel):
+    run = bazel("query", "kind(_test, rdeps(//..., //:README.md))")
+    found = [line for line in run.output.splitlines() if line.startswith("//")]
+    assert found == ["//tests/adoption:manual_test"], run.output
+
+
+def test_the_rerun_line_repeats_each_test_arg_and_fails_again(bazel):
+    target, given = f"//{PACKAGE}:flagged_gloo_w2", ["--test_arg=--mode=it's bad", "--test_arg=-v"]
+    arguments = rerun_arguments(bazel("test", target, *given))
+    test = "test_fails_in_one_mode[gloo-w2]"
+    assert arguments == ["test", target, f"--test_filter={PACKAGE}/flagged.py::{test}", *given]
+    assert bazel(*arguments).statuses(target) == ["FAILED"]
+    cases = read_junit(bazel.logs(target) / "test.xml")
+    assert {name: case.outcome for name, case in cases.items()} == {test: "failed"}
+
+
+def test_an_absl_flag_and_its_value_must_be_one_word(bazel):
+    run = bazel("test", f"//{PACKAGE}:flagged", "--test_arg=--mode", "--test_arg=3")
+    assert run.code != 0 and "write --mode=3" in run.output
+
+
+def test_each_number_of_nodes_has_a_target(bazel):
+    run = bazel("test", f"//{PACKAGE}:split")
+    assert run.code == 0, run.output
+
+    def passed(suffix):
+        cases = read_junit(bazel.logs(f"//{PACKAGE}:split_{suffix}") / "test.xml")
+        return [name for name, case in cases.items() if case.outcome == "passed"]
+
+    assert passed("gloo_w2") == ["test_anywhere[gloo-w2]"]
+    assert passed("gloo_w2_n2") == ["test_anywhere[gloo-w2-n2]", "test_on_two_nodes[gloo-w2-n2]"]
+
+
+def test_an_interrupted_run_has_every_test_in_its_xml(bazel):
+    run = bazel("test", f"//{PACKAGE}:interrupted")
+    cases = read_junit(bazel.logs(f"//{PACKAGE}:interrupted_gloo_w2") / "test.xml")
+    assert {name: (case.outcome, case.message) for name, case in cases.items()} == {
+        "test_first": ("failed", "interrupted: SIGTERM arrived"),
+        "test_second": ("skipped", "not run: SIGTERM arrived"),
+    }, run.output
+
+
+def test_a_filter_that_matches_nothing_passes_with_a_warning(bazel):
+    run = bazel("test", f"//{PACKAGE}:flagged", "--test_filter=test_pases")
+    assert run.code == 0, run.output
+    logs = bazel.logs(f"//{PACKAGE}:flagged_gloo_w2")
+    for name in ("test.warnings", "test.log"):
+        assert "--test_filter=test_pases matches no test" in (logs / name).read_text()
+
+
+@pytest.fixture(scope="module")
+def coverage_of(bazel):
     run = bazel("coverage", f"//{PACKAGE}:covered")
     assert run.code == 0, run.output
-    report = (bazel.out / "_coverage" / "_coverage_report.dat").read_text()
-    (record,) = [text for text in report.split("end_of_record") if f"SF:{PACKAGE}/roles.py" in text]
-    hits = dict(line[3:].split(",") for line in record.split() if line.startswith("DA:"))
+    records = (bazel.out / "_coverage" / "_coverage_report.dat").read_text().split("end_of_record")
+
+    def hits(name):
+        (record,) = [text for text in records if f"SF:{PACKAGE}/{name}" in text]
+        return dict(line[3:].split(",") for line in record.split() if line.startswith("DA:"))
+
+    return hits
+
+
+def test_coverage_counts_a_file_that_nothing_imported(coverage_of):
+    assert coverage_of("unused.py") == {"1": "0", "2": "0"}
+
+
+def test_coverage_counts_a_line_that_only_rank_1_runs(coverage_of):
+    hits = coverage_of("roles.py")
     assert {int(number) for number, count in hits.items() if int(count)} == {1, 2, 3, 4, 6}
     assert hits["5"] == "0"

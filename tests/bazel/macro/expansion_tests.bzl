@@ -4,6 +4,8 @@ load("//tools:defs.bzl", "dist_py_test", "worker_platforms")
 load(":expect.bzl", "attribute", "expect", "targets")
 
 _PYTEST_ARGS = ["--rootdir=.", "--confcutdir=.", "$(rootpaths sample.py)"]
+_LAUNCHER = "//tools/private:launcher_deps"
+_END = ["--end-of-target-args"]
 
 def _subject(name, srcs = ["sample.py"], tags = [], **kwargs):
     dist_py_test(name = name, srcs = srcs, tags = ["manual"] + tags, **kwargs)
@@ -38,7 +40,7 @@ def _matrix():
         (_tags("matrix_nccl_w2_1gpu"), gpu + ["nccl", "requires-gpu-nvidia", "world_size_2"]),
         (attribute("matrix", "tags"), ["manual"]),
     ])
-    common = ["--target-world-sizes=1,2,3"] + _PYTEST_ARGS
+    common = ["--target-world-sizes=1,2,3", "--target-nodes=1"] + _PYTEST_ARGS + _END
     nccl_w2 = ["--backend='nccl'", "--world-size=2"]
     expect("sharing_test", [
         (attribute("matrix_gloo_w3", "args"), ["--backend='gloo'", "--world-size=3"] + common),
@@ -48,6 +50,41 @@ def _matrix():
     expect("shards_by_backend_test", [
         (attribute("matrix_gloo_w2", "shard_count"), 3),
         (attribute("matrix_nccl_w2", "shard_count"), -1),
+    ])
+
+def _nodes():
+    _subject(
+        "split",
+        backends = ["gloo", "nccl"],
+        world_sizes = [3, 4],
+        nodes = [1, 2],
+        exclude = ["gloo_w3_n2", "nccl_w3", "nccl_w3_1gpu", "nccl_w3_n2", "nccl_w3_n2_1gpu"],
+        share_gpu = True,
+        worker_properties = lambda needs: {"nodes": str(needs.nodes)},
+    )
+    suffixes = ["gloo_w3", "gloo_w4", "gloo_w4_n2", "nccl_w4", "nccl_w4_1gpu", "nccl_w4_n2", "nccl_w4_n2_1gpu"]
+    expect("nodes_test", [
+        (targets("split", "py_test"), ["split_" + suffix for suffix in suffixes]),
+        (attribute("split_gloo_w4", "args")[2], "--simulate-nodes=1"),
+        (attribute("split_gloo_w4_n2", "args")[2], "--simulate-nodes=2"),
+        (attribute("split_gloo_w3", "args")[4], "--target-nodes=1,2"),
+        (_tags("split_gloo_w4_n2"), ["gloo", "nodes_2", "world_size_4"]),
+        (attribute("split_gloo_w4_n2", "exec_properties"), {"test.nodes": "2"}),
+    ])
+
+def _simulated_backends():
+    _subject(
+        "simulated",
+        backends = ["nccl_sim", "dry_run"],
+        world_sizes = [2, 1024],
+        exclude = ["nccl_sim_w1024"],
+        share_gpu = True,
+    )
+    names = ["simulated_dry_run_w1024", "simulated_dry_run_w2", "simulated_nccl_sim_w2"]
+    expect("simulated_backends_test", [
+        (targets("simulated", "py_test"), names),
+        (_tags("simulated_nccl_sim_w2"), ["nccl_sim", "world_size_2"]),
+        (_tags("simulated_dry_run_w1024"), ["dry_run", "world_size_1024"]),
     ])
 
 def _letter_case():
@@ -73,6 +110,39 @@ def _defaults():
         (attribute("defaults_gloo_w2", "exec_properties"), {}),
         (attribute("defaults_gloo_w2", "target_compatible_with"), []),
         (attribute("defaults_gloo_w2", "legacy_create_init"), 0),
+    ])
+
+def _nones():
+    attributes = "args backends data deps env exclude exec_properties nodes preload share_gpu single_process"
+    attributes += " legacy_create_init target_compatible_with world_sizes"
+    dist_py_test(name = "nones", srcs = ["sample.py"], tags = ["manual"], **{key: None for key in attributes.split(" ")})
+    expect("none_is_the_default_test", [
+        (attribute("nones_gloo_w2", key), list(value) if type(value) == "tuple" else value)
+        for key in ["args", "deps", "exec_properties", "legacy_create_init", "tags"]
+        for value in [attribute("defaults_gloo_w2", key)]
+    ])
+
+def _packages():
+    _subject("packaged", packages = ["//third_party:torch"], deps = ["//third_party:torch"])
+    expect("packages_test", [
+        (attribute("packaged_gloo_w2", "deps"), ["//third_party:torch", _LAUNCHER, ":packaged.packages"]),
+        (attribute("packaged.packages", "deps"), ["//third_party:torch"]),
+    ])
+
+def _resources(needs):
+    return ["cpu:%d" % needs.world_size] + (["resources:gpu:%d" % needs.gpus] if needs.gpus else [])
+
+def _resource_tags():
+    _subject("queued", backends = ["gloo", "nccl"], world_sizes = [4], share_gpu = True, resource_tags = _resources)
+    _subject("own_cores", backends = ["nccl"], resource_tags = _resources, tags = ["resources:cpu:8"])
+    expect("resource_tags_test", [
+        ([tag for tag in _tags(target) if ":" in tag], tags)
+        for target, tags in {
+            "own_cores_nccl_w2": ["resources:cpu:8", "resources:gpu:2"],
+            "queued_gloo_w4": ["cpu:4"],
+            "queued_nccl_w4": ["cpu:4", "resources:gpu:4"],
+            "queued_nccl_w4_1gpu": ["cpu:4", "resources:gpu:1"],
+        }.items()
     ])
 
 def _named_backends():
@@ -111,12 +181,12 @@ def _options():
         for key, value in passed_on.items()
     ] + [
         (attribute("options", "visibility"), passed_on["visibility"]),
-        (attribute("options_gloo_w2", "deps"), ["//disttest:disttest", "//tools/private:launcher_deps"]),
+        (attribute("options_gloo_w2", "deps"), ["//disttest:disttest", _LAUNCHER, "//tools/private:packages_by_flag"]),
     ])
     expect("launcher_options_test", [(
         attribute("options_gloo_w2", "args")[2:],
-        ["--target-world-sizes=2", "--preload=a.b", "--preload=c", "--single-process"] +
-        ["--case-timeout=2.5"] + _PYTEST_ARGS + ["-x"],
+        ["--target-world-sizes=2", "--target-nodes=1", "--preload=a.b", "--preload=c", "--single-process"] +
+        ["--case-timeout=2.5"] + _PYTEST_ARGS + ["-x"] + _END,
     )])
 
 def _conftests():
@@ -129,7 +199,7 @@ def _conftests():
             [":nested/sample.py", ":conftest.py", ":nested/conftest.py", main],
         ),
         (attribute("listed_gloo_w2", "srcs"), [":sample.py", ":conftest.py", main]),
-        (attribute("listed_gloo_w2", "args")[3:], _PYTEST_ARGS),
+        (attribute("listed_gloo_w2", "args")[4:], _PYTEST_ARGS + _END),
     ])
 
 def _site(needs):
@@ -161,7 +231,12 @@ def _workers():
 def expansion_tests():
     """Declares the tests, and the manual targets that they look at."""
     _matrix()
+    _nodes()
+    _simulated_backends()
     _defaults()
+    _nones()
+    _packages()
+    _resource_tags()
     _letter_case()
     _named_backends()
     _options()

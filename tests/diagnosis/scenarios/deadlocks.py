@@ -73,6 +73,26 @@ def test_waits_for_a_future(world):
         dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()  # others
 
 
+def test_waits_for_a_callback(world):
+    if world.rank != 1:
+        future = dist.all_reduce(torch.ones(1), async_op=True).get_future()  # others
+        future.then(lambda done: done.value()).then(lambda done: done.value()).wait()
+
+
+def test_waits_for_all_of_several(world):
+    futures = [dist.barrier(async_op=True).get_future()]
+    if world.rank != 1:
+        futures.append(dist.all_reduce(torch.ones(1), async_op=True).get_future())  # others
+    torch.futures.wait_all(futures)
+
+
+def test_waits_for_what_follows_a_collection(world):
+    if world.rank != 1:
+        future = dist.all_reduce(torch.ones(1), async_op=True).get_future()  # others
+        inner = torch.futures.collect_all([future]).then(lambda done: done.value())
+        torch.futures.collect_all([inner]).wait()
+
+
 def test_new_group_without_a_member(world):
     if world.rank != 1:
         dist.new_group()  # others

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import gc
+import os
+import time
 
 import pytest
 import torch
@@ -10,7 +12,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.algorithms import Join
-from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import (
+    debugging_hooks,
+    default_hooks,
+    post_localSGD_hook,
+    powerSGD_hook,
+)
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
@@ -46,6 +53,13 @@ def test_bug_one_rank_changes_a_gradient(world):
             model.module[2].bias.grad.mul_(-3)
 
     train(model, before_step=spoil)
+
+
+def test_bug_compressed_average_with_a_rate_of_its_own(world):
+    model = DistributedDataParallel(nn.Linear(6, 6, bias=False))
+    hook = default_hooks.fp16_compress_wrapper(default_hooks.allreduce_hook)
+    model.register_comm_hook(None, hook)
+    train(model, torch.optim.SGD(model.parameters(), lr=0.2 if world.rank == 2 else 0.1))
 
 
 def test_bug_hybrid_sharding_with_a_rate_of_its_own(world):
@@ -162,6 +176,12 @@ def test_legal_local_sgd_by_hand(world):
         dist.all_reduce(parameter.data.div_(world.size))
 
 
+def test_legal_compressed_hook_that_does_not_average():
+    model = DistributedDataParallel(network())
+    model.register_comm_hook(None, default_hooks.fp16_compress_wrapper(debugging_hooks.noop_hook))
+    train(model)
+
+
 def test_legal_power_sgd():
     model = DistributedDataParallel(network())
     state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.5)
@@ -205,3 +225,23 @@ def test_legal_pipeline(world, name):
         inputs = [batch()] if world.rank == 0 else []
         schedule.step(*inputs, target=batch() if world.rank == world.size - 1 else None)
     assert all(stage.submod.weight.grad is not None for stage in stages)
+
+
+def test_bug_key_is_never_set(world):
+    if world.rank != 1:
+        dist.distributed_c10d._get_default_store().wait(["never"])
+
+
+def test_legal_an_orphan_of_the_other_zygote_sets_the_key(world):
+    path = str(world.tmp_path / "store")
+    store = dist.FileStore(path)
+    if world.rank == 1:
+        if (child := os.fork()) == 0:
+            if os.fork() == 0:
+                time.sleep(2)
+                dist.FileStore(path).set("ready", "yes")
+            os._exit(0)
+        os.waitpid(child, 0)
+    if world.rank == 0:
+        store.wait(["ready"])
+    dist.barrier()

@@ -20,6 +20,23 @@ def test_sleeps(world):
     dist.barrier()
 
 
+def test_waits_for_a_slow_callback(world):
+    if world.rank == 0:
+        time.sleep(0.2)  # Or the callback might run at once, in the main thread.
+    future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+    if world.rank == 1:
+        future = future.then(lambda _: time.sleep(PAUSE))
+    future.wait()
+    dist.barrier()
+
+
+def test_waits_for_all_while_a_peer_is_late(world):
+    futures = [dist.barrier(async_op=True).get_future()]
+    time.sleep(PAUSE * (world.rank == 1))
+    futures.append(dist.all_reduce(torch.ones(1), async_op=True).get_future())
+    torch.futures.wait_all(futures)
+
+
 def test_computes_in_backward_with_work_pending(world):
     class Slow(torch.autograd.Function):
         @staticmethod
@@ -93,6 +110,20 @@ def test_bounded_by_the_group(world):
         with pytest.raises(RuntimeError, match="Timed out"):
             dist.barrier(group)
     dist.barrier()
+
+
+def test_waits_for_all_and_one_is_bounded_by_its_group(world):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=PAUSE + 3))
+    others = dist.new_group()
+    if world.rank == 0:
+        works = [dist.barrier(each, async_op=True) for each in (None, group)]
+        with pytest.raises(RuntimeError, match="Timed out"):
+            torch.futures.wait_all([work.get_future() for work in works])
+        dist.barrier(others)
+        works[0].wait()
+    else:
+        dist.barrier(others)
+        dist.barrier()
 
 
 def test_bounded_by_the_wait(world):

@@ -1,0 +1,1 @@
+"""Runs the ranks of a test one after another, each alone."""

@@ -1,0 +1,84 @@
+"""Keeps account of a run's imports: for the summary, and to keep them out of a test's time."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping, Sequence
+
+import pytest
+
+from disttest._platform.imports.refusals import Refusals
+from disttest._protocol.imports import Imports, LibraryImport
+from disttest._report import summary
+
+
+class ImportTimes:
+    """The plugin that knows what the controller, the holders and the ranks have imported."""
+
+    def __init__(self) -> None:
+        self.refusals: Refusals | None = None
+        self.libraries: dict[str, LibraryImport] = {}
+        """All that have been asked for, with the parts of torch."""
+        self.taken: set[str] = set()
+        self._once: dict[str, float] = collections.defaultdict(float)
+        self._in_ranks: dict[str, float] = collections.defaultdict(float)
+        self._has_news = False
+        self._before_call = 0.0
+        self._in_call = 0.0
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> ImportTimes:
+        if _KEY not in config.stash:
+            config.stash[_KEY] = cls()
+            config.pluginmanager.register(config.stash[_KEY])
+        return config.stash[_KEY]
+
+    def note_shared(self, seconds: Mapping[str, float]) -> None:
+        """The controller and a holder import at the same time, so the slower one counts."""
+        for name, value in seconds.items():
+            self._once[name] = max(self._once[name], value)
+            self._has_news = True
+
+    def note_step(self, ranks: Sequence[Imports]) -> None:
+        for imports in ranks:
+            self.note_shared(imports.seconds_before_fork)
+            self.taken.update(imports.taken)
+            for each in map(LibraryImport, imports.torch_modules):
+                self.libraries.setdefault(each.module, each)
+        slowest = max((each.seconds for each in ranks), key=_total, default={})
+        for name, value in slowest.items():
+            self._in_ranks[name] += value
+            self._has_news = True
+        self._in_call += _total(slowest)
+
+    def note_preparation(self, seconds: float) -> None:
+        """For the start of a gang and the import of its files."""
+        self._before_call += seconds
+        self._in_call = 0.0
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        # A call that has failed is timed in the controller, and any other in a rank.
+        if report.when == "call" and (
+            report.failed or (report.skipped and hasattr(report, "wasxfail"))
+        ):
+            report.duration = max(0.0, report.duration - self._before_call - self._in_call)
+        elif report.when == "teardown":
+            self._before_call = self._in_call = 0.0
+            if self._has_news:
+                self._has_news = False
+                setattr(report, summary.IMPORTS_ATTRIBUTE, self._totals())
+
+    def _totals(self) -> dict[str, tuple[float, str]]:
+        reasons = self.refusals.read() if self.refusals else {}
+        return {
+            name: (self._once.get(name, 0.0) + self._in_ranks.get(name, 0.0), reasons.get(name, ""))
+            for name in {*self._once, *self._in_ranks}
+        }
+
+
+def _total(seconds: Mapping[str, float]) -> float:
+    return sum(seconds.values())
+
+
+_KEY = pytest.StashKey[ImportTimes]()

@@ -1,0 +1,1 @@
+"""Taking part in a torchrun or Slurm job. Nothing here imports torch or pytest."""

@@ -1,0 +1,156 @@
+"""The server: a process that has imported torch and started pytest, and forks each run."""
+
+from __future__ import annotations
+
+import atexit
+import glob
+import importlib
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import pytest
+
+from disttest._config.bazel import BazelEnvironment
+from disttest._launcher import split
+from disttest._launcher.watch import messages
+from disttest._launcher.watch.files import PYTEST_FILES
+from disttest._launcher.watch.run import WatchedRun
+from disttest._launcher.watch.sources import SourceFinder
+from disttest._platform import ownership, processes
+from disttest._platform.imports import lookup
+from disttest._platform.imports.refusals import Refusals
+from disttest._platform.imports.shelf import SHELF
+from disttest._platform.scratch import Scratch
+from disttest._protocol.channel import Channel
+from disttest._rank.birth import Birth
+from disttest._zygote.fork_point import ForkPoint
+from disttest._zygote.holder import Born
+from disttest._zygote.holders import Holders
+from disttest._zygote.parenthood import Parenthood, restore_signals
+
+# Or each controller would import them.
+_NEEDED_BY_EVERY_RUN = ("disttest._controller.scheduler", "disttest._controller.runner")
+
+
+class Server:
+    """The state of the server. A controller inherits it."""
+
+    def __init__(self, channel: Channel, sources: SourceFinder) -> None:
+        self._channel = channel
+        self._sources = sources
+        self._controller: int | None = None
+        self._run: WatchedRun | None = None
+
+    def run_pytest(self, args: Sequence[str]) -> None:
+        """Returns only if pytest does not start."""
+        for name in _NEEDED_BY_EVERY_RUN:
+            importlib.import_module(name)
+        ForkPoint(self._serve, on_end=self._end_run).run_pytest(list(args))
+
+    def _serve(self, config: pytest.Config) -> Birth | None:
+        """Returns None in each controller, and a Birth in each rank."""
+        self._scratch = scratch = Scratch.create()
+        self._run_scratch = messages.run_scratch(scratch)
+        self._parenthood = Parenthood()
+        self._refusals = Refusals.in_scratch(scratch.root)
+        self._holders = Holders(self._refusals, self._channel, self._leave, knows_ranks=False)
+        server = os.getpid()
+        try:
+            self._channel.send(messages.Holding(_files_read(config)))
+            self._channel.send(messages.Started(scratch.root, _test_paths(config), config.rootpath))
+            self._loop()
+        except Born as born:
+            assert isinstance(born.message, messages.Run)
+            return self._become_controller(config, born.message, Channel(born.fds[0]))
+        finally:
+            if os.getpid() == server:
+                processes.end_descendants()
+                self._run_scratch.remove()
+                scratch.remove()
+        os._exit(0)
+
+    def _loop(self) -> None:
+        while not self._channel.at_end:
+            for pid, code in self._parenthood.wait([self._channel, *self._holders.channels]):
+                if pid == self._controller:
+                    self._controller = None
+                    self._holders.end_other_descendants()
+                    self._run_scratch.remove()
+                    self._channel.send(messages.Ended(code))
+            self._holders.advance()
+            for order in self._channel.drain():
+                if not self._channel.at_end:
+                    self._obey(order)
+            if self._holders.files:
+                self._channel.send(messages.Holding(tuple(self._holders.files)))
+                self._holders.files.clear()
+
+    def _obey(self, order: object) -> None:
+        match order:
+            case messages.Run():
+                fds = self._channel.take_fds(1)
+                (self._run_scratch.root / "tmp").mkdir(parents=True)
+                self._controller = self._holders.fork(order, fds, {})
+                os.close(fds[0])
+            case messages.Stop(number) if self._controller is not None:
+                os.kill(self._controller, number)
+            case messages.Hold(libraries, dropped):
+                if dropped:
+                    self._holders.drop(set(dropped))
+                for library in libraries:
+                    if library.module not in sys.modules:
+                        self._holders.add(library)
+                self._holders.advance()
+
+    def _leave(self) -> None:
+        self._parenthood.leave()
+        self._channel.close()
+
+    def _become_controller(
+        self, config: pytest.Config, order: messages.Run, channel: Channel
+    ) -> Birth | None:
+        restore_signals()
+        importlib.invalidate_caches()
+        SHELF.seconds.clear()  # An earlier run has paid for them.
+        self._sources.begin_run(messages.source_list(self._scratch.root), order.began_ns)
+        bazel = BazelEnvironment.read()
+        if birth := split.split(config, self._run_scratch, bazel, time.monotonic()):
+            channel.close()
+            return birth
+        self._run = WatchedRun(config, order, channel, self._refusals)
+        self._run_process = os.getpid()
+        config.pluginmanager.register(self._run)
+        return None
+
+    def _end_run(self, code: int) -> None:
+        if self._run is not None and os.getpid() == self._run_process:
+            atexit._run_exitfuncs()
+            processes.flush_output()
+            self._run.report(code)
+
+
+def _files_read(config: pytest.Config) -> tuple[str, ...]:
+    """Also the settings that pytest has looked for, and the folders into which pip installs."""
+    modules = [file for each in list(sys.modules.values()) if (file := lookup.file_of(each))]
+    own = [file for file in modules if ownership.owner_of(file) is not ownership.Owner.PYTHON]
+    folders = {config.rootpath, config.invocation_params.dir}
+    for path in _test_paths(config):
+        folders.update(
+            each for each in (path, *path.parents) if each.is_relative_to(config.rootpath)
+        )
+    settings = [folder / name for folder in folders if folder.is_dir() for name in PYTEST_FILES]
+    installed = [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
+    return (*own, *map(str, filter(None, [config.inipath, *settings])), *installed)
+
+
+def _test_paths(config: pytest.Config) -> tuple[Path, ...]:
+    here = config.invocation_params.dir
+    given = (each.partition("::")[0] for each in config.known_args_namespace.file_or_dir)
+    paths = [here / each for each in given if (here / each).exists()]
+    if not paths and here == config.rootpath:
+        patterns = config.getini("testpaths")
+        paths = [here / each for pattern in patterns for each in glob.glob(pattern, recursive=True)]
+    return tuple(Path(os.path.abspath(each)) for each in paths or [here])

@@ -1,0 +1,1 @@
+"""Timing imports, and making them in one process on behalf of its forks."""

@@ -1,0 +1,41 @@
+"""Finds modules without importing them, and tells whose they are."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+
+from disttest._platform.ownership import Owner, owner_of
+
+
+def package_of(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def find_after(finder: object, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    """What the finders that come after this one in sys.meta_path make of the name."""
+    finders = list(sys.meta_path)
+    start = next((at + 1 for at, each in enumerate(finders) if each is finder), 0)
+    for other in finders[start:]:
+        if hasattr(other, "find_spec") and (spec := other.find_spec(name, path, None)):
+            return spec
+    return None
+
+
+def put_first(finder: object) -> None:
+    sys.meta_path[:] = [finder, *(each for each in sys.meta_path if each is not finder)]  # type: ignore[list-item]
+
+
+def owner_of_spec(spec: ModuleSpec) -> Owner | None:
+    """None for a module with no file: a built-in one, or a namespace package."""
+    return owner_of(spec.origin) if spec.origin and spec.has_location else None
+
+
+def file_of(module: object) -> str | None:
+    """Never runs the `__getattr__` of a lazy module."""
+    try:
+        file = object.__getattribute__(module, "__dict__").get("__file__")
+    except AttributeError:
+        return None
+    return file if isinstance(file, str) and file.startswith("/") else None

@@ -1,0 +1,5 @@
+"""Barriers and their timeouts."""
+
+from disttest.conformance import TestBarrier
+
+__all__ = ["TestBarrier"]

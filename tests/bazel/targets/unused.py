@@ -1,0 +1,2 @@
+def never_imported():
+    return "no rank imports this file"

@@ -1,0 +1,146 @@
+"""The slower checks of `--watch`."""
+
+import signal
+
+import psutil
+import pytest
+
+from tests.support.libraries import Site
+from tests.support.watching import Watch
+
+RERUNS = 200
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(tmp_path)
+
+
+def test_memory_and_descriptors_are_flat(site):
+    def usage():
+        # The supervisor, the server and the holder. Ended children may not have been reaped yet.
+        family = [each for each in watch.family() if each.status() != psutil.STATUS_ZOMBIE]
+        return [(each.num_fds(), each.num_threads(), each.memory_info().rss) for each in family]
+
+    site.install(library="")
+    source = "import library\ndef test_{0}(): assert {0} % 10"
+    site.write(one_test=source.format(1))
+    with Watch(site.project, "-q", "--world-size=1", env=site.variables) as watch:
+        watch.read_to()
+        for number in range(1, RERUNS + 1):
+            site.write(one_test=source.format(number))
+            assert ("1 passed" if number % 10 else "1 failed") in watch.read_to()
+            if number == 20:
+                early = usage()
+        late = usage()
+        assert len(early) == len(late) == 3
+        for (*counts, memory), (*later_counts, later_memory) in zip(early, late, strict=True):
+            assert later_counts == counts
+            assert later_memory < memory + 2 * 2**20
+        watch.assert_ends_and_leaves_nothing(signal.SIGTERM)
+
+
+def test_a_held_library_never_decides_a_verdict(site):
+    site.install(
+        configured="MODE = _os.getenv('MODE')",
+        by_rank="import helper\nRANK = int(_os.getenv('RANK', 0))",
+        helper="",
+        patches="import torch\ntorch.patched = True",
+    )
+    tests = """
+        import by_rank, configured, torch
+        {}
+        def test_mode(world):
+            assert (configured.MODE, by_rank.RANK) == ({!r}, world.rank)
+            assert torch.patched
+    """
+    site.write(one_test=tests.format("import patches", None))
+    with Watch(site.project, "-q", env=site.variables) as watch:
+        assert "1 passed" in watch.read_to()
+        site.write(one_test=tests.format("import patches ", None))
+        assert "1 passed" in watch.read_to()
+
+        site.write(conftest="import os\nos.environ['MODE'] = 'fast'")
+        output = watch.read_to()
+        assert "configured reads MODE" in output
+        assert "('fast', 0) == (None, 0)" in output and " passed" not in output
+
+        site.write(one_test=tests.format("import patches", "fast"))
+        assert "1 passed" in watch.read_to()
+        helper_imports = site.imports["helper"]
+        site.write(one_test=tests.format("import patches ", "fast"))
+        assert "1 passed" in watch.read_to()
+        assert site.imports["helper"] == helper_imports  # It is held, though by_rank cannot be.
+
+        site.write(one_test=tests.format("", "fast"))
+        output = watch.read_to()
+        assert "the tests no longer import patches" in output
+        assert "has no attribute 'patched'" in output
+        assert "the run did not pass" in output
+        watch.assert_ends_and_leaves_nothing(signal.SIGKILL)
+
+
+def test_it_outlives_whatever_is_wrong_with_the_project(site):
+    site.write(one_test="import slow\ndef test_one(): assert slow.VALUE == 1", slow="VALUE = (")
+    settings = site.project / "pytest.ini"
+    with Watch(site.project, "-q", "-s", "--preload=slow", env=site.variables) as watch:
+        assert "cannot preload slow" in watch.read_to()
+        site.write(slow="VALUE = 1")
+        assert "1 passed" in watch.read_to()
+
+        site.write(slow="VALUE = 2")
+        output = watch.read_to()
+        assert "slow.py changed, and is read only at the start" in output
+        assert "assert 2 == 1" in output
+
+        settings.write_text("[pytest\n")
+        assert "the tests could not be started" in watch.read_to()
+        settings.write_text("[pytest]\naddopts = -k nothing\n")
+        assert "1 deselected" in watch.read_to()
+
+        site.write(conftest="import os\nos._exit(0)")
+        assert "without a result" in watch.read_to()
+        stuck = "import signal as s, time\ns.pthread_sigmask(s.SIG_BLOCK, s.valid_signals())\n"
+        site.write(conftest=stuck + "print('deaf', flush=True)\ntime.sleep(1000)")
+        watch.read_to("deaf")
+        (site.project / "conftest.py").unlink()
+        assert "1 deselected" in watch.read_to()
+        watch.assert_ends_and_leaves_nothing(signal.SIGINT)
+
+
+def test_what_counts_as_a_change(site, tmp_path):
+    elsewhere = tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    (elsewhere / "far.py").write_text("VALUE = 1")
+    (site.project / "settings.yaml").write_text("1")
+    (site.project / "metrics.json").write_text("")
+    site.write(
+        one_test=f"""
+            import pathlib, sys, time
+
+            def test_one(world, tmp_path):
+                sys.path += [{str(elsewhere)!r}, str(tmp_path)]
+                (tmp_path / "generated.py").touch()
+                import far, generated
+                pathlib.Path(f"{{time.time()}}.json").touch()
+                pathlib.Path("metrics.json").write_text(str(time.time()))
+                assert far.VALUE == int(pathlib.Path("settings.yaml").read_text())
+        """
+    )
+    with Watch(site.project, "-q", "--world-size=1", env=site.variables) as watch:
+        output = watch.read_to()
+        assert "the tests seem to write metrics.json" in output and "1 passed" in output
+
+        (elsewhere / "far.py").write_text("VALUE = 2")
+        output = watch.read_to()
+        assert output.startswith(f"disttest: {elsewhere}/far.py changed") and "1 failed" in output
+
+        (site.project / "settings.yaml").write_text("2")
+        assert "1 passed" in watch.read_to()
+
+        (tmp_path / "new" / "deep").mkdir(parents=True)
+        (tmp_path / "new" / "deep" / "two_test.py").write_text("def test_two(): pass")
+        (tmp_path / "new").rename(site.project / "new")
+        assert "2 passed" in watch.read_to()
+        (site.project / "new" / "deep" / "two_test.py").write_text("def test_two(): assert 0")
+        assert "1 failed, 1 passed" in watch.read_to()

@@ -1,0 +1,139 @@
+"""Installed libraries are imported once, yet behave as in a new process."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.libraries import Site
+from tests.support.runs import run_disttest
+
+SCENARIO = Path(__file__).parent / "scenarios" / "libraries.py"
+RANKS = 2
+SLOW = "import time; time.sleep(0.05)\n"  # A rank tells only of libraries that take a while.
+CONFTEST = """
+import os, sys, pytest, unittest.mock
+
+os.environ["CONFIGURED"] = "from the conftest"
+os.environ["PER_PROCESS"] = str(os.getpid())
+sys.modules["optional"] = unittest.mock.Mock()
+pytest.register_assert_rewrite("rewritten")
+import per_process
+"""
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    site = Site(tmp_path_factory.mktemp("site"))
+    site.install(
+        plain="import atexit\natexit.register(lambda: open(f'exit-{_os.getpid()}', 'w').close())",
+        plain__part="import plain as PARENT",
+        plain__late="VALUE = _os.environ.get('LATE')",
+        by_rank="RANK = int(_os.environ.get('RANK', 0))",
+        configured="VALUE = _os.getenv('CONFIGURED')",
+        per_process="VALUE = _os.environ['PER_PROCESS']",
+        copies_variables="ALL = dict(_os.environ)",
+        sets_variable="_os.environ['SET_BY_LIBRARY'] = 'yes'",
+        starts_thread="""
+            import threading
+            THREAD = threading.Thread(target=threading.Event().wait, daemon=True)
+            THREAD.start()
+        """,
+        uses_own_module="import own_module",
+        uses_stub="try: import optional\nexcept ImportError: optional = None",
+        shadowed="WHOSE = 'installed'",
+        rewritten="def same(a, b): assert a == b",
+        lazy=SLOW + "import warnings; warnings.warn('old'); NAME = __name__",
+        switched=SLOW + "MODE = _os.getenv('SWITCH')",
+    )
+    site.write(conftest=CONFTEST, shadowed='WHOSE = "the project\'s"')
+    site.write_counted("own_module", "PID = _os.getpid()")
+    shutil.copy(SCENARIO, site.project / "libraries_test.py")
+    return site
+
+
+@pytest.fixture(scope="module")
+def run(site):
+    return run_disttest(cwd=site.project, env=site.variables)
+
+
+def test_every_expectation_in_the_scenario_holds(run):
+    others = {name: case for name, case in run.cases.items() if case.outcome != "passed"}
+    assert list(others) == [f"test_fails[{number}-gloo-w2]" for number in range(3)], run.output
+    assert all("KeyError" in case.first_line for case in others.values())
+    assert len(run.cases) == 8
+
+
+def test_the_users_modules_are_imported_in_each_rank(run, site):
+    assert site.imports["own_module"] > RANKS * 5
+
+
+def test_a_rank_runs_the_exit_handlers_of_a_library_that_it_has_inherited(run, site):
+    assert len(list(site.project.glob("exit-*"))) > RANKS * 5
+
+
+def test_failures_cost_no_further_import(tmp_path):
+    site = Site(tmp_path)
+    site.install(
+        plain="",
+        configured="VALUE = _os.getenv('CONFIGURED')",
+        by_rank="RANK = int(_os.environ['RANK'])",
+        lazy=SLOW,
+    )
+    site.write(
+        conftest="import os\nos.environ['CONFIGURED'] = 'yes'\nimport configured",
+        failing_test="""
+            import by_rank, configured, plain, pytest
+
+            @pytest.mark.parametrize("number", range(6))
+            def test_fails(world, number):
+                import lazy
+                assert (by_rank.RANK, configured.VALUE) == (world.rank, "yes")
+                raise KeyError
+        """,
+    )
+    run = run_disttest(cwd=site.project, env=site.variables)
+    assert ["KeyError" in case.first_line for case in run.cases.values()] == [True] * 6, run.output
+    # The controller, and a holder for each rank. Only the first gang imports `lazy` for itself.
+    expected = {"plain": 1 + RANKS, "configured": 1 + RANKS, "by_rank": 1 + RANKS}
+    assert site.imports == {**expected, "lazy": 2 * RANKS}
+
+
+def test_a_process_that_holds_libraries_does_not_hide_a_deadlock_on_a_store(tmp_path):
+    site = Site(tmp_path)
+    site.install(plain="", by_rank="RANK = int(_os.environ['RANK'])")
+    site.write(
+        key_test="""
+            import by_rank, plain, torch.distributed as dist
+
+            def test_key(world):
+                assert "holder" not in open("/proc/self/comm").read()
+                if world.rank == 0:
+                    dist.distributed_c10d._get_default_store().wait(["never"])
+        """
+    )
+    run = run_disttest("--case-timeout=60", cwd=site.project, env=site.variables)
+    assert run["test_key"].first_line.startswith("rank 1: Deadlock"), run.output
+
+
+def test_each_rank_of_a_dry_run_gets_libraries_that_know_it(tmp_path):
+    site = Site(tmp_path)
+    site.install(
+        plain="",
+        # As Lightning does: a second run of this code would keep the first one's answer.
+        by_rank="import plain\nplain.RANK = getattr(plain, 'RANK', int(_os.environ['RANK']))",
+        per_process="VALUE = _os.environ['PER_PROCESS']",
+    )
+    site.write(
+        ranks_test="""
+            import os
+            os.environ["PER_PROCESS"] = str(os.getpid())
+            import by_rank, per_process, plain
+
+            def test_rank(world):
+                assert (plain.RANK, per_process.VALUE) == (world.rank, str(os.getpid()))
+        """
+    )
+    options = ("--backend=dry_run,gloo", "--world-size=6")
+    run = run_disttest(*options, cwd=site.project, env=site.variables)
+    assert list(run.outcomes.values()) == ["passed"] * 2, run.output
