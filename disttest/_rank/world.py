@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-import tempfile
 from typing import Any
 
 import pytest
@@ -30,7 +28,6 @@ class RankWorld:
         self._device = torch.device("cpu" if order.gpu is None else f"cuda:{order.gpu}")
         process_context.current.rank_pids = start.pids
         process_context.current.layout = order.place.layout
-        tempfile.tempdir = os.environ["TMPDIR"]
         if order.gpu is not None:
             torch.cuda.set_device(order.gpu)
             torch.cuda.init()

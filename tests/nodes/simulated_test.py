@@ -89,3 +89,15 @@ def test_each_node_has_its_own_devices_and_is_a_host_to_nccl():
 
 def test_each_mig_slice_is_one_ranks_only_device_and_a_host_to_nccl():
     assert placed(["MIG-a", "MIG-b"], (2,)) == (["MIG-a", "MIG-b"], [0, 0], [0, 1])
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_conftest_may_choose_the_temporary_folder(tmp_path, nodes):
+    (tmp_path / "conftest.py").write_text(
+        "import os, tempfile\nos.environ.pop('TMPDIR', None)\ntempfile.tempdir = os.getcwd()\n"
+    )
+    (tmp_path / "one_test.py").write_text(
+        "import os, tempfile\ndef test_it(): assert tempfile.gettempdir() == os.getcwd()\n"
+    )
+    run = run_disttest(f"--simulate-nodes={nodes}", cwd=tmp_path)
+    assert list(run.outcomes.values()) == ["passed"], run.output
