@@ -114,8 +114,7 @@ class Attempts:
             rules = Rules(timeout=plan.timeout, check_collectives=plan.check_collectives)
             result = self._run_step(item, gang, command, rules, following is not None, tries)
             if not _may_go_to_next_phase(result):
-                if plan.phases:
-                    result.notes.append(f"this was phase {phase}, on {spec.size} ranks")
+                result.notes += _phase_notes(plan, phase)
                 break
         self._pool.remove_test_folder(shared_folder)
         return result
@@ -127,12 +126,10 @@ class Attempts:
         for phase, spec in enumerate(plan.specs):
             command = _run_command(item, phase, Path())  # Each rank is given a folder of its own.
             dry = DryRun(self._pool, item, spec, command, rules, self._options.case_timeout).run()
-            result = Result(dry.verdict, dry.reached_test, notes=dry.notes)
-            finished = filter(None, (record.result for record in dry.verdict.records))
-            result.retries.extend({text: None for each in finished for text in each.retries})
+            retries = _retries_in_ranks(dry.verdict)
+            result = Result(dry.verdict, dry.reached_test, retries=retries, notes=dry.notes)
             if not _may_go_to_next_phase(result):
-                if plan.phases:
-                    result.notes.append(f"this was phase {phase}, on {spec.size} ranks")
+                result.notes += _phase_notes(plan, phase)
                 break
         return result
 
@@ -147,13 +144,11 @@ class Attempts:
     ) -> Result:
         verdict = gang.step(command, _completed(rules, item, gang.spec, tries))
         self._pool.zygotes.note_imports(verdict)
-        result = Result(verdict)
+        result = Result(verdict, retries=_retries_in_ranks(verdict))
         if not gang.spec.single_process:
             result.shared_gpu_note = gang.shared_gpu_note
         if gang.shared_gpu_note and not gang.spec.has_rank_variables:
             result.notes.append(placement.OWN_CHOICE_NOTE)
-        finished = filter(None, (record.result for record in verdict.records))
-        result.retries.extend({text: None for each in finished for text in each.retries})
         self._preparation.last_gang_broke = gang.health is not Health.SOUND
         if goes_on and gang.health is Health.SOUND:
             return result
@@ -193,6 +188,15 @@ def _run_command(
     return commands.RunTest(
         _key(item), following, folder, phase, plan.check_collectives, plan.xfail, plan.seed_per_rank
     )
+
+
+def _retries_in_ranks(verdict: Verdict) -> list[str]:
+    finished = filter(None, (record.result for record in verdict.records))
+    return list({text: None for each in finished for text in each.retries})
+
+
+def _phase_notes(plan: Plan, phase: int) -> list[str]:
+    return [f"this was phase {phase}, on {plan.specs[phase].size} ranks"] if plan.phases else []
 
 
 def _may_go_to_next_phase(result: Result) -> bool:

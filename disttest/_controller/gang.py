@@ -23,9 +23,9 @@ from disttest._protocol.places import Node
 
 # A short --case-timeout is meant for tests: imports and fixtures' teardown get at least these.
 LEAST_START_TIMEOUT = 60.0
-_LEAST_END_TIMEOUT = 10.0
-_END_TIMEOUT_IF_INTERRUPTED = 1.0
-_LIVE_OUTPUT_INTERVAL = 0.05
+LEAST_END_TIMEOUT = 10.0
+END_TIMEOUT_IF_INTERRUPTED = 1.0
+LIVE_OUTPUT_INTERVAL = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,10 +121,10 @@ class Gang:
         if (last := self._last) is None:
             return
         timeout = (
-            TEARDOWN_LIMIT if is_hurried else max(self._settings.case_timeout, _LEAST_END_TIMEOUT)
+            TEARDOWN_LIMIT if is_hurried else max(self._settings.case_timeout, LEAST_END_TIMEOUT)
         )
         if self._surroundings.interruption():
-            timeout = _END_TIMEOUT_IF_INTERRUPTED
+            timeout = END_TIMEOUT_IF_INTERRUPTED
             self._surroundings = dataclasses.replace(self._surroundings, interruption=lambda: None)
 
         def rules(activity: str) -> Rules:
@@ -171,7 +171,7 @@ class Gang:
     def _events(self, timeout: float) -> Iterator[tuple[int, object]]:
         """Waits that long at most."""
         if self._settings.live_output:
-            timeout = min(timeout, _LIVE_OUTPUT_INTERVAL)
+            timeout = min(timeout, LIVE_OUTPUT_INTERVAL)
         if any(host.has_news for host in self._hosts):
             timeout = 0
         own = (source.fileno() for source in (*self._members, self._store) if source is not None)

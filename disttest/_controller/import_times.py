@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from time import monotonic
 
 import pytest
 
@@ -51,10 +53,15 @@ class ImportTimes:
             self._has_news = True
         self._in_call += _total(slowest)
 
-    def note_preparation(self, seconds: float) -> None:
-        """For the start of a gang and the import of its files."""
-        self._before_call += seconds
-        self._in_call = 0.0
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Around the start of a gang and the import of its files."""
+        began = monotonic()
+        try:
+            yield
+        finally:
+            self._before_call += monotonic() - began
+            self._in_call = 0.0
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

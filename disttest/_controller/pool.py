@@ -34,7 +34,7 @@ from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._platform.scratch import remove_tree
 from disttest._protocol import commands
 from disttest._protocol.hosts import ForkRanks
-from disttest._protocol.places import Node, ranks_by_node
+from disttest._protocol.places import reported_nodes
 
 _FILE_SYSTEM_PATIENCE = 3.0
 ABSL_FLAGS = pytest.StashKey[tuple[str, ...]]()
@@ -95,7 +95,7 @@ class Pool:
 
     def local_ranks(self, orders: RankOrders, folder: Path, live_output: bool) -> LocalRanks:
         spec = orders.spec
-        zygotes = self.zygotes.for_gang(bool(spec.torch_spawn or (spec.sanitize and spec.size > 1)))
+        zygotes = self.zygotes.for_gang(spec)
         lease = self._lease(spec._replace(size=orders.gpu_users, nodes=1, hosts=()))
         return LocalRanks(orders, folder, zygotes, lease, live_output)
 
@@ -125,14 +125,13 @@ class Pool:
         return is_uncaptured or bool(self._config.getoption("setupshow", False))
 
     def _settings(self, spec: GangSpec, cluster: Cluster | None) -> GangSettings:
-        options, ranks = self._options, ranks_by_node(spec.layout)
-        names = cluster.names if cluster else [""] * len(ranks)
+        options = self._options
         return GangSettings(
             self.surroundings,
             options.case_timeout,
             options.diagnosis,
             self._has_live_output,
-            nodes=tuple(map(Node, ranks, names)) if len(ranks) > 1 else (),
+            nodes=reported_nodes(spec.layout, cluster.names if cluster else ()),
             unshared=self._unshared if cluster else None,
         )
 

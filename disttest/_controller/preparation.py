@@ -6,7 +6,6 @@ import collections
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from time import monotonic
 
 import pytest
 
@@ -64,18 +63,12 @@ class Preparation:
         return only is None or item.stash[PLAN].nodeid in only
 
     def gang_for(self, spec: GangSpec, item: pytest.Item, lookahead: Lookahead) -> Gang | Obstacle:
-        began = monotonic()
-        try:
+        with self._pool.zygotes.times.preparing():
             return self._gang_for(spec, item, lookahead)
-        finally:
-            self._pool.zygotes.times.note_preparation(monotonic() - began)
 
     def start(self, spec: GangSpec) -> Gang | Obstacle:
-        began = monotonic()
-        try:
+        with self._pool.zygotes.times.preparing():
             return self._start(spec)
-        finally:
-            self._pool.zygotes.times.note_preparation(monotonic() - began)
 
     def _gang_for(self, spec: GangSpec, item: pytest.Item, lookahead: Lookahead) -> Gang | Obstacle:
         pool, obstacles = self._pool, self._obstacles

@@ -10,13 +10,14 @@ import pytest
 
 from disttest._config.options import Options
 from disttest._controller import import_prediction
+from disttest._controller.gang_spec import GangSpec
 from disttest._controller.import_times import ImportTimes
 from disttest._diagnosis.verdict import Verdict
 from disttest._platform.imports.refusals import Refusals
 from disttest._platform.imports.wishes import Wishes
 from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._platform.scratch import Scratch
-from disttest._protocol.imports import LibraryImport
+from disttest._protocol.imports import Imports, LibraryImport
 from disttest._zygote.client import ZYGOTE, Zygote
 
 _HASH_SEED_VARIABLE = "PYTHONHASHSEED"
@@ -56,7 +57,8 @@ class Zygotes:
             zygote.import_libraries(self.first.libraries.values())
         return self._seeded_zygotes
 
-    def for_gang(self, needs_hash_seeds: bool) -> Sequence[Zygote]:
+    def for_gang(self, spec: GangSpec) -> Sequence[Zygote]:
+        needs_hash_seeds = spec.torch_spawn or (spec.sanitize and spec.size > 1)
         zygotes = self.with_hash_seeds() if needs_hash_seeds else [self.first]
         self._read_wishes()
         for zygote in zygotes:
@@ -72,12 +74,15 @@ class Zygotes:
             self.first.import_libraries(import_prediction.libraries_in(items))
 
     def note_imports(self, verdict: Verdict) -> None:
-        """Later gangs inherit the libraries, and the parts of torch, that these ranks imported."""
         ranks = [record.result.imports for record in verdict.records if record.result]
+        self.note_imports_of(ranks, verdict.failed)
+
+    def note_imports_of(self, ranks: Sequence[Imports], has_failed: bool = False) -> None:
+        """Later gangs inherit the libraries, and the parts of torch, that these ranks imported."""
         for imports in ranks:
             self._modules_wanted.update(dict.fromkeys(imports.torch_modules))
         self.times.note_step(ranks)
-        if verdict.failed or any(each.seconds for each in ranks):
+        if has_failed or any(each.seconds for each in ranks):
             self._read_wishes()
 
     def must_start_over(self, verdict: Verdict) -> bool:

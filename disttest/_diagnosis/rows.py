@@ -167,8 +167,7 @@ def _fold_groups(rows: Sequence[Row]) -> list[Row]:
     for row in rows:
         call, group = row.call, row.call and row.call.group
         if call and group:
-            root = group.members.index(call.root) if call.root in group.members else None
-            call = dataclasses.replace(call, group=None, root=root)
+            call = call.on_any_group()
         size = len(group.members) if group else 0
         alike[row.doing, call, row.site, row.chain, row.is_aside, size].append(row)
     folded = []

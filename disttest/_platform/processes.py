@@ -114,19 +114,25 @@ def reap() -> Iterator[tuple[int, int]]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 
+def end_children(pids: Iterable[int]) -> list[int]:
+    """Kills and reaps those that this process may signal, and returns them."""
+    killed = []
+    for pid in pids:
+        with contextlib.suppress(PermissionError):
+            os.kill(pid, signal.SIGKILL)
+            killed.append(pid)
+    for pid in killed:
+        os.waitpid(pid, 0)
+    return killed
+
+
 def end_descendants() -> None:
     """For a process that adopts orphans: each round's kills hand it the next generation."""
     patience = time.monotonic() + _CLEANER_PATIENCE
     while has_children():
         children = _children([os.getpid()])
         cleaners = set(filter(_is_cleaner, children)) if time.monotonic() < patience else set()
-        killed = []
-        for pid in set(children) - cleaners:
-            with contextlib.suppress(PermissionError):
-                os.kill(pid, signal.SIGKILL)
-                killed.append(pid)
-        for pid in killed:
-            os.waitpid(pid, 0)
+        killed = end_children(set(children) - cleaners)
         if not killed and not cleaners:
             return
         if not killed:

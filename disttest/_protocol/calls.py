@@ -185,5 +185,11 @@ class Call:
     def point_to_point(self) -> bool:
         return self.family in _POINT_TO_POINT
 
+    def on_any_group(self) -> Call:
+        """The call with no group and no peer, and with its root numbered within the group."""
+        members = self.group.members if self.group else ()
+        root = members.index(self.root) if self.root in members else None
+        return dataclasses.replace(self, group=None, peer=None, root=root)
+
 
 _POINT_TO_POINT = (Family.SEND, Family.RECV)

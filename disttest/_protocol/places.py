@@ -41,5 +41,11 @@ class Node(NamedTuple):
     """Empty for a simulated one."""
 
 
+def reported_nodes(layout: Sequence[int], hosts: Sequence[str] = ()) -> tuple[Node, ...]:
+    """Empty if there is only one. Simulated nodes have no `hosts`."""
+    ranks = ranks_by_node(layout)
+    return tuple(map(Node, ranks, hosts or [""] * len(ranks))) if len(ranks) > 1 else ()
+
+
 def ranks_by_node(layout: Sequence[int]) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate([0, *layout]))))

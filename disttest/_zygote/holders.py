@@ -139,10 +139,7 @@ class Holders:
             return
         holders = {handle.pid for handle in self._handles}
         while True:  # Each round's kills hand this process the next generation.
-            others = set(processes.helpers_of([os.getpid()])) - holders
-            killed = [pid for pid in others if _kill(pid)]
-            for pid in killed:
-                os.waitpid(pid, 0)
+            killed = processes.end_children(set(processes.helpers_of([os.getpid()])) - holders)
             if not list(processes.reap()) and not killed:
                 return
 
@@ -221,14 +218,6 @@ class Holders:
     def _end(self, handle: _Handle) -> None:
         self._handles.remove(handle)
         handle.channel.hang_up()
-        with contextlib.suppress(ChildProcessError):
+        with contextlib.suppress(ChildProcessError, PermissionError):
             if handle.pid is not None and not os.waitpid(handle.pid, os.WNOHANG)[0]:
-                _kill(handle.pid)
-
-
-def _kill(pid: int) -> bool:
-    try:
-        os.kill(pid, signal.SIGKILL)
-    except PermissionError:
-        return False
-    return True
+                os.kill(handle.pid, signal.SIGKILL)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.dry_run.expectations import SCENARIOS, assert_all_pass, assert_blames, assert_not_judged
-from tests.launcher.cleanup_test import assert_nothing_is_left, living
+from tests.support.leftovers import assert_nothing_is_left, living
 from tests.support.runs import (
     marked_line,
     read_junit,

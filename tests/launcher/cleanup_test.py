@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.leftovers import assert_nothing_is_left, living
 from tests.support.runs import PATIENCE, read_junit, run_disttest, user_environment
 
 SCENARIO = Path(__file__).parent / "scenarios" / "lingering.py"
@@ -36,25 +37,6 @@ def hanging(tmp_path):
         process.kill()
     launcher.kill()
     launcher.wait()
-
-
-def living(processes):
-    def lives(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return list(filter(lives, processes))
-
-
-def assert_nothing_is_left(family, tmp_path):
-    for _ in range(PATIENCE):
-        if not living(family):
-            break
-        psutil.wait_procs(living(family), timeout=0.1)
-    assert living(family) == []
-    assert list((tmp_path / "scratch").iterdir()) == []
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import sys
 
 import psutil
 
+from tests.support.leftovers import living
 from tests.support.runs import PATIENCE, user_environment
 
 IDLE = "Waiting for changes; Ctrl-C ends\n"
@@ -64,16 +65,7 @@ class Watch:
                 process.send_signal(number)
         assert self.process.wait(PATIENCE) == (-number if number == signal.SIGKILL else 2)
         for _ in range(PATIENCE if number == signal.SIGKILL else 0):
-            if _living(family):
-                psutil.wait_procs(_living(family), timeout=0.1)
-        assert _living(family) == []
+            if living(family):
+                psutil.wait_procs(living(family), timeout=0.1)
+        assert living(family) == []
         assert list(self.scratch.iterdir()) == []
-
-
-def _living(processes):
-    living = []
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                living.append(process)
-    return living

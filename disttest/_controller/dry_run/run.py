@@ -18,7 +18,7 @@ from disttest._controller.dry_run.lane import Lane
 from disttest._controller.dry_run.progress import Progress
 from disttest._controller.dry_run.results import Results
 from disttest._controller.dry_run.turn import Script, Turn
-from disttest._controller.gang import LEAST_START_TIMEOUT
+from disttest._controller.gang import LEAST_START_TIMEOUT, LIVE_OUTPUT_INTERVAL
 from disttest._controller.gang_spec import GangSpec
 from disttest._controller.held_store import HeldStore
 from disttest._controller.pool import Pool
@@ -28,11 +28,10 @@ from disttest._platform import descriptors, infrastructure, ownership
 from disttest._platform.scratch import remove_tree
 from disttest._protocol import commands
 from disttest._protocol.dry_run import LaneSettings
-from disttest._protocol.places import Node, ranks_by_node
+from disttest._protocol.places import reported_nodes
 from disttest._report import dry_run as words
 
 _TICK = 0.25
-_LIVE_OUTPUT_INTERVAL = 0.05
 # With so many ranks still to fork, a lane starts again, with the imports that its first one made.
 _WORTH_RENEWING = 6
 _WORTH_WARMING = 16
@@ -78,9 +77,7 @@ class DryRun:
         self._lane_numbers = itertools.count()
         self._shares_start_up = not _has_users_plugins(item.config)
         self._has_live_output = item.config.getoption("capture", "fd") in ("no", "tee-sys")
-        layout = spec.layout
-        nodes = tuple(map(Node, ranks_by_node(layout))) if len(layout) > 1 else ()
-        self._rules = dataclasses.replace(rules, nodes=nodes, is_dry_run=True)
+        self._rules = dataclasses.replace(rules, nodes=reported_nodes(spec.layout), is_dry_run=True)
         start = commands.Start(
             pids=(),
             backend=spec.backend,
@@ -119,7 +116,7 @@ class DryRun:
     @contextlib.contextmanager
     def _lanes(self) -> Iterator[None]:
         spec = self._spec
-        self._zygotes = self._pool.zygotes.for_gang(spec.sanitize and spec.size > 1)
+        self._zygotes = self._pool.zygotes.for_gang(spec)
         count = len(self._zygotes)
         # As in a gang, the ranks come from the zygotes in turn.
         self._to_come = [collections.deque(range(at, spec.size, count)) for at in range(count)]
@@ -174,7 +171,7 @@ class DryRun:
 
     def _wait(self) -> set[int]:
         turns = [track.turn for track in self._tracks if track.turn]
-        longest = _LIVE_OUTPUT_INTERVAL if self._has_live_output else _TICK
+        longest = LIVE_OUTPUT_INTERVAL if self._has_live_output else _TICK
         lanes = (track.lane.fileno() for track in self._tracks)
         fds = (*lanes, *self._local.filenos(), *(turn.member.fileno() for turn in turns))
         timeout = min([longest, *(turn.longest_wait for turn in turns)])
@@ -221,7 +218,7 @@ class DryRun:
             self._pool.zygotes.note_imports(verdict)
         share = sum(map(len, self._to_come)) // len(self._tracks)
         if share >= _WORTH_RENEWING and not results.is_given_up:
-            self._pool.zygotes.for_gang(len(self._zygotes) > 1)
+            self._pool.zygotes.for_gang(self._spec)
             self._replace_lane(
                 track, LaneSettings(warms_up=share >= _WORTH_WARMING, shapes=turn.shapes)
             )

@@ -7,7 +7,11 @@ import re
 from collections.abc import Iterator
 
 from disttest._controller.dry_run.lane import LoneRank
-from disttest._controller.gang import LEAST_START_TIMEOUT
+from disttest._controller.gang import (
+    END_TIMEOUT_IF_INTERRUPTED,
+    LEAST_END_TIMEOUT,
+    LEAST_START_TIMEOUT,
+)
 from disttest._controller.step import TEARDOWN_LIMIT, Stage, Step, Surroundings
 from disttest._diagnosis import causes
 from disttest._diagnosis.history import CallHistory
@@ -16,8 +20,6 @@ from disttest._diagnosis.verdict import Outcome, Verdict
 from disttest._protocol import commands, events
 from disttest._protocol.dry_run import UNKNOWN_VALUE, InferredShapes, Need, Trace, Undecided
 
-_LEAST_END_TIMEOUT = 10.0
-_END_TIMEOUT_IF_INTERRUPTED = 1.0
 # What code raises when it is given the stand-in for a received number.
 _REFUSALS = ("TypeError", "ValueError", "AttributeError", "RuntimeError")
 # pytest and unittest have no class of their own for this.
@@ -123,9 +125,9 @@ class Turn:
         return None if isinstance(self.halt, Interrupted) else self._outside.interruption()
 
     def _last_rules(self) -> Rules:
-        timeout = min(max(self._script.case_timeout, _LEAST_END_TIMEOUT), LEAST_START_TIMEOUT)
+        timeout = min(max(self._script.case_timeout, LEAST_END_TIMEOUT), LEAST_START_TIMEOUT)
         if isinstance(self.halt, Interrupted):
-            timeout = _END_TIMEOUT_IF_INTERRUPTED
+            timeout = END_TIMEOUT_IF_INTERRUPTED
         elif self.verdicts[-1].failed:
             timeout = TEARDOWN_LIMIT
         return Rules("shutdown", timeout, ends_gang=True, ends_by_exit=True)

@@ -18,9 +18,6 @@ from disttest._controller.interrupts import Interrupts
 from disttest._controller.local_ranks import LocalRanks, RankOrders
 from disttest._controller.member import ForkedMember
 from disttest._controller.pool import Pool
-from disttest._diagnosis.matching import Matching
-from disttest._diagnosis.records import RankRecord, Rules
-from disttest._diagnosis.verdict import Outcome, Verdict
 from disttest._job import joining
 from disttest._platform import descriptors
 from disttest._platform.infrastructure import InfrastructureFailure
@@ -142,8 +139,7 @@ class Agent:
     def _pass_on(self, event: object) -> object:
         if not isinstance(event, events.Finished):
             return event
-        records = [RankRecord(0, finished=event)]
-        self._pool.zygotes.note_imports(Verdict(Outcome.PASSED, records, Matching([]), Rules()))
+        self._pool.zygotes.note_imports_of([event.imports])
         collected = {
             key._replace(path=_moved(key.path, self._root, self._their_root)): children
             for key, children in event.collected.items()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import pickle
 import sys
@@ -99,7 +98,7 @@ class Recording(Journal):
                 if call.group is not None:  # Or it is on a fake group of the test's own.
                     calls[value] = (
                         int(Mark.CALL),
-                        _index(templates, _template(call, call.group)),
+                        _index(templates, call.on_any_group()),
                         _index(groups, call.group),
                         _index(peers, call.peer),
                     )
@@ -120,11 +119,6 @@ class Recording(Journal):
 
 def _index(known: dict[_Key, int], key: _Key) -> int:
     return known.setdefault(key, len(known))
-
-
-def _template(call: Call, group: Group) -> Call:
-    root = group.members.index(call.root) if call.root in group.members else None
-    return dataclasses.replace(call, group=None, peer=None, root=root)
 
 
 def _pickled(value: Any) -> bytes:
