@@ -8,7 +8,7 @@ import tempfile
 import traceback
 
 from disttest._config.bazel import LAUNCHER_ONLY_VARIABLES
-from disttest._platform import infrastructure, processes
+from disttest._platform import infrastructure, processes, signalling
 from disttest._platform.imports.refusals import Refusals
 from disttest._platform.scratch import Scratch
 from disttest._protocol import commands, events
@@ -81,7 +81,7 @@ class _Server:
             case Import() | LibraryImport():
                 self._holders.add(command)
             case commands.Signal(pid, number) if pid in self._ranks:
-                os.kill(pid, number)
+                signalling.send(pid, number)
             case commands.Sweep():
                 self._holders.end_other_descendants()
                 self._ranks.clear()

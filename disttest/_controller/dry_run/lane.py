@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from disttest._controller.member import LocalMember
 from disttest._controller.output import RankOutput
-from disttest._platform import processes
+from disttest._platform import processes, signalling
 from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
@@ -124,7 +124,7 @@ class LoneRank(LocalMember):
             self._early_signals.append(number)
         elif self.exit is None:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+                signalling.send(self.pid, number)
 
     def is_stopped(self) -> bool:
         return bool(self.pid) and processes.is_stopped(self.pid)
