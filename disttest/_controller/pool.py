@@ -120,7 +120,7 @@ class Pool:
             self.stray_failures.append(failure)
 
     @property
-    def _has_live_output(self) -> bool:
+    def has_live_output(self) -> bool:
         is_uncaptured = self._config.getoption("capture", "fd") in ("no", "tee-sys")
         return is_uncaptured or bool(self._config.getoption("setupshow", False))
 
@@ -130,7 +130,7 @@ class Pool:
             self.surroundings,
             options.case_timeout,
             options.diagnosis,
-            self._has_live_output,
+            self.has_live_output,
             nodes=reported_nodes(spec.layout, cluster.names if cluster else ()),
             unshared=self._unshared if cluster else None,
         )
@@ -152,7 +152,7 @@ class Pool:
                     dataclasses.replace(orders, node=node, coverage=None), modules, libraries
                 ),
                 folder / f"node-{node}",
-                self._has_live_output,
+                self.has_live_output,
                 functools.partial(self._stop_if_interrupted, f"the ranks of {host.name}"),
             )
             for node, host in enumerate(cluster.others[: len(orders.spec.layout) - 1], 1)

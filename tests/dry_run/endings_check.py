@@ -29,6 +29,14 @@ SAME_RANK = """
 def test_rank(world, pytestconfig):
     assert pytestconfig.rank_at_start == str(world.rank)
 """
+WITH_FIXTURE = """
+import pytest
+@pytest.fixture
+def model():
+    return "hello"
+def test_legal_printing(world, model):
+    print(model)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +125,18 @@ def test_code_that_reads_the_rank_at_start_up_gets_its_own(tmp_path, is_installe
     variables = {"PYTHONPATH": folder, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
     run = run_module("pytest", "-pdisttest._plugin", *options, cwd=tmp_path, env=variables)
     assert run.outcomes == {"test_rank[dry_run-w2]": "passed"}, run.output
+
+
+@pytest.mark.parametrize(
+    ("option", "words"), [("-s", "hello"), ("--setup-show", "SETUP    F model")]
+)
+def test_output_that_was_asked_for_is_shown_for_each_rank(tmp_path, option, words):
+    (tmp_path / "model_test.py").write_text(WITH_FIXTURE)
+    run = run_disttest("model_test.py", "--backend=dry_run", option, cwd=tmp_path)
+    assert_all_pass(run)
+    lines = [line for line in run.output.splitlines() if words in line]
+    for rank in (0, 1):
+        assert any(f"[rank {rank}]" in line for line in lines), run.output
 
 
 def test_ctrl_c_names_the_rank_and_leaves_nothing(tmp_path):

@@ -76,7 +76,6 @@ class DryRun:
         self._folder = pool.new_path("dry-run")
         self._lane_numbers = itertools.count()
         self._shares_start_up = not _has_users_plugins(item.config)
-        self._has_live_output = item.config.getoption("capture", "fd") in ("no", "tee-sys")
         self._rules = dataclasses.replace(rules, nodes=reported_nodes(spec.layout), is_dry_run=True)
         start = commands.Start(
             pids=(),
@@ -171,7 +170,7 @@ class DryRun:
 
     def _wait(self) -> set[int]:
         turns = [track.turn for track in self._tracks if track.turn]
-        longest = LIVE_OUTPUT_INTERVAL if self._has_live_output else _TICK
+        longest = LIVE_OUTPUT_INTERVAL if self._pool.has_live_output else _TICK
         lanes = (track.lane.fileno() for track in self._tracks)
         fds = (*lanes, *self._local.filenos(), *(turn.member.fileno() for turn in turns))
         timeout = min([longest, *(turn.longest_wait for turn in turns)])
@@ -202,7 +201,7 @@ class DryRun:
         nodes = order.scratch / commands.nodes_folder_name(test.tmp_path)
         for folder in (test.tmp_path, nodes, order.files.folder):
             track.holdings.callback(remove_tree, folder)
-        member = track.lane.fork(order, f"[rank {rank}] " if self._has_live_output else None)
+        member = track.lane.fork(order, f"[rank {rank}] " if self._pool.has_live_output else None)
         track.holdings.callback(member.close)
         script = dataclasses.replace(self._script, test=test)
         track.turn = Turn(rank, member, script, self._pool.surroundings)
