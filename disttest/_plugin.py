@@ -21,7 +21,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     given = vars(early_config.known_args_namespace)
     is_rank = early_config.pluginmanager.has_plugin(process_context.RANK_PLUGIN)
     if given.get("disttest_join_job") and not (is_rank or given.get("help")):
-        from disttest._controller.hosts import roles
+        from disttest._hosts import roles
 
         roles.take_part(early_config)
 
@@ -48,7 +48,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", line)
     if not config.pluginmanager.has_plugin(process_context.RANK_PLUGIN):
         from disttest._controller.scheduler import Scheduler
-        from disttest._report import dry_run_summary
+        from disttest._dry_run import summary as dry_run_summary
         from disttest._report.summary import Summary
 
         config.pluginmanager.register(Scheduler(config, options), "disttest-scheduler")

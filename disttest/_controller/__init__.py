@@ -1,1 +1,1 @@
-"""The pytest session that collects, schedules and reports."""
+"""The controller's pytest session: which tests run on ranks, how, and their reports."""

@@ -11,18 +11,18 @@ import pytest
 from disttest._config import backend_names, process_context
 from disttest._config.options import Options
 from disttest._controller import doubts, expansion, torch_classes
-from disttest._controller.dry_run.run import DryRun
-from disttest._controller.gang import Gang
-from disttest._controller.gang_spec import GangSpec
 from disttest._controller.lookahead import Lookahead, can_share_gang
 from disttest._controller.other_plugins import PLUGIN_TIMEOUT
 from disttest._controller.plans import PLAN, Plan
-from disttest._controller.pool import Pool
-from disttest._controller.preparation import Obstacle, Preparation
+from disttest._controller.preparation import Preparation, SetupFailure
 from disttest._controller.retries import Tries
 from disttest._diagnosis import causes
-from disttest._diagnosis.records import Rules
 from disttest._diagnosis.verdict import Outcome, Verdict
+from disttest._dry_run.run import DryRun
+from disttest._evidence.records import Rules
+from disttest._gang.gang import Gang
+from disttest._gang.pool import Pool
+from disttest._gang.spec import GangSpec
 from disttest._platform.gpu import placement
 from disttest._protocol import commands
 from disttest._protocol.events import Health
@@ -88,7 +88,7 @@ class Attempts:
     def run_torch_case(self, item: pytest.Item, case: TorchCase) -> Result:
         live = self._pool.gang
         gang = live if live and live.spec == case.spec else self._preparation.start(case.spec)
-        if isinstance(gang, Obstacle):
+        if isinstance(gang, SetupFailure):
             return Result(gang.verdict, reached_test=False)
         command = case.command(gang.folder)
         return self._run_step(item, gang, command, case.rules, case.has_successor, Tries(()))
@@ -102,7 +102,7 @@ class Attempts:
         shared_folder = self._pool.new_test_folder()
         for phase, spec in enumerate(plan.specs):
             gang = self._preparation.gang_for(spec, item, lookahead)
-            if isinstance(gang, Obstacle):
+            if isinstance(gang, SetupFailure):
                 result = Result(gang.verdict, False, reported_under=gang.reported_under)
                 gang.reported_under = gang.reported_under or item.nodeid
                 break
@@ -149,8 +149,8 @@ class Attempts:
             result.shared_gpu_note = gang.shared_gpu_note
         if gang.shared_gpu_note and not gang.spec.has_rank_variables:
             result.notes.append(placement.OWN_CHOICE_NOTE)
-        self._preparation.last_gang_broke = gang.health is not Health.SOUND
-        if goes_on and gang.health is Health.SOUND:
+        self._preparation.last_gang_broke = gang.health is not Health.CLEAN
+        if goes_on and gang.health is Health.CLEAN:
             return result
         is_final = (
             verdict.failed and verdict.xfail_reason is None and not tries.might_retry(verdict)

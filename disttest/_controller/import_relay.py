@@ -9,11 +9,11 @@ from collections.abc import Generator
 
 import pytest
 
-from disttest._controller.import_times import ImportTimes
+from disttest._gang.import_times import ImportTimes
 from disttest._platform import ownership
 from disttest._platform.imports import garbage
+from disttest._platform.imports.inherited import INHERITED
 from disttest._platform.imports.observer import ImportObserver
-from disttest._platform.imports.shelf import SHELF
 from disttest._protocol.imports import LibraryImport
 from disttest._zygote.client import Zygote
 
@@ -42,7 +42,7 @@ class ImportRelay:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_collection(self) -> Generator[None, object, object]:
         try:
-            with garbage.left_for_later(), SHELF.collecting():
+            with garbage.left_for_later(), INHERITED.collecting():
                 return (yield)
         finally:
             gc.freeze()  # Or pytest would go through all the libraries several times at its end.

@@ -7,13 +7,7 @@ from typing import Any
 
 import pytest
 
-# pytest-randomly draws its seed in each process that is given none.
-_SHARED_OPTIONS = ("randomly_seed",)
 PLUGIN_TIMEOUT = pytest.StashKey[float]()
-
-
-def options_for_ranks(config: pytest.Config) -> dict[str, Any]:
-    return {name: value for name, value in vars(config.option).items() if name in _SHARED_OPTIONS}
 
 
 class Adapters:

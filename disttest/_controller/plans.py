@@ -21,7 +21,7 @@ from disttest._config.options import (
     too_large,
     uneven_split,
 )
-from disttest._controller.gang_spec import GangSpec
+from disttest._gang.spec import GangSpec
 from disttest._platform import pytest_private
 
 DEFAULT_BACKEND = "gloo"

@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 
 from disttest._config.options import Options
-from disttest._controller.gang import LEAST_START_TIMEOUT, Gang
-from disttest._controller.gang_spec import GangSpec
 from disttest._controller.lookahead import Lookahead
 from disttest._controller.plans import PLAN
-from disttest._controller.pool import Pool
 from disttest._diagnosis.findings.divergence import collection_difference
-from disttest._diagnosis.records import Rules
 from disttest._diagnosis.verdict import Outcome, Verdict
+from disttest._evidence.records import Rules
+from disttest._gang.gang import LEAST_START_TIMEOUT, Gang
+from disttest._gang.pool import Pool
+from disttest._gang.spec import GangSpec
 from disttest._protocol import commands
 
 # A gang that cannot start is given one more chance, with the next test.
@@ -29,7 +29,7 @@ _LARGE_FILE = 4 * _TESTS_AFTER_A_FAILURE
 
 
 @dataclasses.dataclass
-class Obstacle:
+class SetupFailure:
     """The failure or skip of a start or an import, which keeps tests from running."""
 
     verdict: Verdict
@@ -56,27 +56,31 @@ class Preparation:
         self._collected: dict[Path, frozenset[str] | None] = {}
         self._checked_whole: set[tuple[GangSpec, Path]] = set()
         self._failed_starts: collections.Counter[GangSpec] = collections.Counter()
-        self._obstacles: dict[tuple[GangSpec, Path | None], Obstacle] = {}
+        self._obstacles: dict[tuple[GangSpec, Path | None], SetupFailure] = {}
 
     def has_collected(self, item: pytest.Item) -> bool:
         only = self._collected.get(item.path, frozenset())
         return only is None or item.stash[PLAN].nodeid in only
 
-    def gang_for(self, spec: GangSpec, item: pytest.Item, lookahead: Lookahead) -> Gang | Obstacle:
+    def gang_for(
+        self, spec: GangSpec, item: pytest.Item, lookahead: Lookahead
+    ) -> Gang | SetupFailure:
         with self._pool.zygotes.times.preparing():
             return self._gang_for(spec, item, lookahead)
 
-    def start(self, spec: GangSpec) -> Gang | Obstacle:
+    def start(self, spec: GangSpec) -> Gang | SetupFailure:
         with self._pool.zygotes.times.preparing():
             return self._start(spec)
 
-    def _gang_for(self, spec: GangSpec, item: pytest.Item, lookahead: Lookahead) -> Gang | Obstacle:
+    def _gang_for(
+        self, spec: GangSpec, item: pytest.Item, lookahead: Lookahead
+    ) -> Gang | SetupFailure:
         pool, obstacles = self._pool, self._obstacles
         while not (known := obstacles.get((spec, None)) or obstacles.get((spec, item.path))):
             if pool.gang and pool.gang.spec == spec and self.has_collected(item):
                 return pool.gang
             started = self._start(spec)
-            if isinstance(started, Obstacle):
+            if isinstance(started, SetupFailure):
                 return started
             if stopping := self._collect_ahead(started, item, lookahead):
                 return stopping
@@ -84,7 +88,7 @@ class Preparation:
             pool.retire()
         return known
 
-    def _start(self, spec: GangSpec) -> Gang | Obstacle:
+    def _start(self, spec: GangSpec) -> Gang | SetupFailure:
         self._collected, self.tests_on_gang = {}, 0
         verdict = self._pool.start(spec)
         self._pool.zygotes.note_imports(verdict)
@@ -101,7 +105,7 @@ class Preparation:
 
     def _collect_ahead(
         self, gang: Gang, item: pytest.Item, lookahead: Lookahead
-    ) -> Obstacle | None:
+    ) -> SetupFailure | None:
         """As in pytest, all files are imported before any fixture can affect an import."""
         most = _FILES_AFTER_A_FAILURE if self.last_gang_broke else None
         for path, tests in lookahead.tests_for_gang(item, most).items():
@@ -120,7 +124,7 @@ class Preparation:
                 self._collected[path] = only
                 self._checked_whole.add(key)
             elif verdict.outcome is Outcome.SKIPPED:
-                self._obstacles[key] = Obstacle(verdict)
+                self._obstacles[key] = SetupFailure(verdict)
             elif verdict.stopper:
                 return self._give_up(verdict)
             else:
@@ -147,6 +151,6 @@ class Preparation:
         self._pool.end(is_hurried=True)
         return True
 
-    def _give_up(self, verdict: Verdict) -> Obstacle:
+    def _give_up(self, verdict: Verdict) -> SetupFailure:
         ending = self._pool.end(is_hurried=True)
-        return Obstacle(verdict.followed_by(ending) if ending else verdict)
+        return SetupFailure(verdict.followed_by(ending) if ending else verdict)

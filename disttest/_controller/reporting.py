@@ -24,13 +24,16 @@ from disttest._controller.plans import PLAN, marker_arguments
 from disttest._controller.rerun_line import rerun_command
 from disttest._diagnosis import causes
 from disttest._diagnosis.findings import divergence
-from disttest._diagnosis.records import RankRecord
-from disttest._diagnosis.rows import Row
 from disttest._diagnosis.verdict import Outcome, Verdict
+from disttest._dry_run import notes as dry_run_notes
+from disttest._dry_run import summary as dry_run_summary
+from disttest._evidence import wording
+from disttest._evidence.records import RankRecord
+from disttest._evidence.rows import Row
 from disttest._platform import pytest_private
 from disttest._platform.gpu.placement import shared_memory_note
 from disttest._protocol import events
-from disttest._report import dry_run, dry_run_summary, summary, wording
+from disttest._report import summary
 from disttest._report.artifacts import DEFAULT_FOLDER, Artifacts
 from disttest._report.descriptions import hangs, headline
 from disttest._report.explanation import Explanation
@@ -189,7 +192,9 @@ class Reporter:
                 self._told_bazel.add(text)
                 self._bazel.warn(f"Checks were off: {text}")
         if verdict.undecided:
-            notes.append((dry_run_summary.UNDECIDED_PROPERTY, text := dry_run.undecided(verdict)))
+            notes.append(
+                (dry_run_summary.UNDECIDED_PROPERTY, text := dry_run_notes.undecided(verdict))
+            )
             self._bazel.warn(f"{item.nodeid}: {text}")
         elif verdict.rules.is_dry_run:
             notes.append((dry_run_summary.CHECKED_PROPERTY, dry_run_summary.CHECKED))
@@ -290,8 +295,8 @@ def _undecided(item: pytest.Item, verdict: Verdict) -> pytest.TestReport:
     named = marker_arguments(item).get("backend", ())
     backends = set(map(backend_names.canonical, [named] if isinstance(named, str) else named))
     if backends == {backend_names.DRY_RUN}:
-        return _report(item, "setup", "failed", dry_run.undecided(verdict))
-    return _skip(item, dry_run.undecided(verdict))
+        return _report(item, "setup", "failed", dry_run_notes.undecided(verdict))
+    return _skip(item, dry_run_notes.undecided(verdict))
 
 
 def _reports_of_one_rank(verdict: Verdict) -> Sequence[events.SerializedReport]:

@@ -14,21 +14,21 @@ from disttest._config.bazel import BazelEnvironment
 from disttest._config.options import Options
 from disttest._controller import expansion, torch_classes
 from disttest._controller.attempts import Attempts, Result, TorchCase
-from disttest._controller.gang_spec import GangSpec
-from disttest._controller.interrupts import INTERRUPTS, Interrupts
 from disttest._controller.lookahead import Lookahead
 from disttest._controller.plans import PLAN
-from disttest._controller.pool import Pool
 from disttest._controller.preparation import Preparation
 from disttest._controller.reporting import Reporter
 from disttest._diagnosis import causes
-from disttest._diagnosis.records import RankRecord
-from disttest._diagnosis.rows import Row
-from disttest._job import membership
+from disttest._evidence import wording
+from disttest._evidence.records import RankRecord
+from disttest._evidence.rows import Row
+from disttest._gang.interrupts import INTERRUPTS, Interrupts
+from disttest._gang.pool import Pool
+from disttest._gang.spec import GangSpec
+from disttest._hosts import membership
 from disttest._platform import infrastructure, ownership, pytest_private
 from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._protocol.commands import NodeKey
-from disttest._report import wording
 
 
 class Runner:

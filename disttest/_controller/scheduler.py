@@ -168,7 +168,7 @@ class Scheduler:
 def _places_in_job(config: pytest.Config, options: Options) -> tuple[int, ...]:
     if not options.join_job or config.option.help:
         return ()
-    from disttest._controller.hosts.cluster import CLUSTER
+    from disttest._gang.pool import CLUSTER
 
     places = config.stash[CLUSTER].places
     if max(options.world_sizes, default=0) > sum(places) and options.backends != (DRY_RUN,):

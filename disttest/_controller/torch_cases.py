@@ -21,10 +21,10 @@ from disttest._config import environment
 from disttest._config.options import DEFAULT_TIMEOUT, Options
 from disttest._controller import torch_classes
 from disttest._controller.attempts import Result, TorchCase
-from disttest._controller.gang_spec import GangSpec, TorchSpawn
 from disttest._controller.plans import marker_arguments
 from disttest._controller.reporting import Reporter
-from disttest._diagnosis.records import Rules
+from disttest._evidence.records import Rules
+from disttest._gang.spec import GangSpec, TorchSpawn
 from disttest._platform import torch_private
 from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._protocol import commands

@@ -8,8 +8,8 @@ from types import ModuleType
 
 import pytest
 
-from disttest._controller import reachable_names
 from disttest._controller.plans import asks_for_ranks
+from disttest._platform import reachable_names
 
 _HARNESS = "torch.testing._internal.common_distributed"
 _UTILITIES = "torch.testing._internal.common_utils"

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from disttest import errors
-from disttest._diagnosis.matching import IssuedCall, LaidOut, MatchedCalls
-from disttest._diagnosis.rows import Row
-from disttest._diagnosis.streams import Hold
+from disttest._evidence.rows import Row
 from disttest._protocol import events
-from disttest._protocol.calls import Call, Site
+from disttest._trace.calls import Call, Site
+from disttest._trace.matching import IssuedCall, LaidOut, MatchedCalls
+from disttest._trace.streams import Hold
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,7 @@ class RejectedReport(Cause):
 
 
 @dataclasses.dataclass(frozen=True)
-class Silence(Cause):
+class NoResult(Cause):
     """A rank that gave no result, for no reason that is known."""
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from disttest._diagnosis.matching import Matching
-from disttest._diagnosis.records import RankRecord, RankState, Rules
-from disttest._diagnosis.waits import Wait, Waits
-from disttest._protocol.calls import Call
+from disttest._evidence.records import RankRecord, RankState, Rules
+from disttest._evidence.waits import Wait, Waits
 from disttest._protocol.events import Activity, ProbeReply, ThreadView
+from disttest._trace.calls import Call
+from disttest._trace.matching import Matching
 
 # A test that sets a shorter limit than this may well be waiting for the timeout error.
 SHORT_TIMEOUT = 60.0

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from disttest import errors
-from disttest._diagnosis import causes, rows
+from disttest._diagnosis import causes
 from disttest._diagnosis.causes import Cause
 from disttest._diagnosis.findings import (
     collectives,
@@ -18,11 +18,12 @@ from disttest._diagnosis.findings import (
     out_of_step,
     silent,
 )
-from disttest._diagnosis.matching import Matching
-from disttest._diagnosis.records import Deadlocked, Halt, Interrupted, RankRecord, Rules
 from disttest._diagnosis.verdict import Outcome, Verdict
-from disttest._diagnosis.waits import Waits
+from disttest._evidence import rows
+from disttest._evidence.records import Deadlocked, Halt, Interrupted, RankRecord, Rules
+from disttest._evidence.waits import Waits
 from disttest._protocol.events import Health, Origin
+from disttest._trace.matching import Matching
 
 _EXPLAIN_A_HALT = (
     causes.Mismatch,
@@ -156,9 +157,9 @@ def _omissions(evidence: _Evidence, found: list[Cause]) -> list[Cause]:
     records, rules = evidence.records, evidence.rules
     if found:
         return found
-    found = list(failures.silences(records, rules))
+    found = list(failures.missing_results(records, rules))
     if evidence.all_skipped:
-        return [cause for cause in found if isinstance(cause, causes.Silence)]
+        return [cause for cause in found if isinstance(cause, causes.NoResult)]
     found[:0] = [*divergence.misfired_faults(records), *divergence.lone_subtest_skips(records)]
     was_upset = any(
         each.struck_on_purpose or each.saw_error or (each.death and not rules.ends_by_exit)
@@ -297,7 +298,7 @@ def _xfail_reason(cause: Cause, records: Sequence[RankRecord]) -> str | None:
     if isinstance(cause, causes.Exceptions):
         return cause.first.xfail_reason
     if isinstance(
-        cause, causes.RejectedReport | causes.Interruption | causes.Silence | causes.HostLost
+        cause, causes.RejectedReport | causes.Interruption | causes.NoResult | causes.HostLost
     ):
         return None
     kind = errors.CollectiveWarning if isinstance(cause, causes.Doubt) else RuntimeError
@@ -321,8 +322,8 @@ def _health(evidence: _Evidence) -> Health:
         return Health.BROKEN
     if matching.incomplete:  # A thread may yet make the calls, or did so unseen.
         is_open = any(result.other_threads for result in results)
-        return max(health, Health.WORN if is_open else Health.BROKEN)
+        return max(health, Health.DIRTY if is_open else Health.BROKEN)
     is_uneven = len({result.groups_made for result in results}) > 1
     if is_uneven or any(result.never_waited for result in results):
-        return max(health, Health.WORN)
+        return max(health, Health.DIRTY)
     return health

@@ -6,11 +6,11 @@ import enum
 from collections.abc import Sequence
 
 from disttest._diagnosis import deadlock
-from disttest._diagnosis.records import RankRecord, Rules
-from disttest._diagnosis.waits import Wait, Waits
+from disttest._evidence.records import RankRecord, Rules
+from disttest._evidence.waits import Wait, Waits
 
 
-class Patience(enum.Enum):
+class GracePeriod(enum.Enum):
     """How long the ranks that are still running get."""
 
     BRIEF = enum.auto()
@@ -44,17 +44,17 @@ def may_be_forgiven(records: Sequence[RankRecord], rules: Rules) -> bool:
 
 def patience(
     records: Sequence[RankRecord], waited_for: Sequence[RankRecord], rules: Rules
-) -> Patience:
+) -> GracePeriod:
     if may_be_forgiven(records, rules):
         marks = [record.expects_failure for record in waited_for]
         is_covered = all(mark and mark.class_names is None for mark in marks)
-        return Patience.EXPECTED if is_covered else Patience.WHOLE
+        return GracePeriod.EXPECTED if is_covered else GracePeriod.WHOLE
     has_cause = any(
         rules.died_badly(record) or any(not each.lost_peer for each in record.raised)
         for record in records
     )
     is_brief = has_cause and not rules.ends_gang and not any(each.failing for each in waited_for)
-    return Patience.BRIEF if is_brief else Patience.LONG
+    return GracePeriod.BRIEF if is_brief else GracePeriod.LONG
 
 
 def unsettled(

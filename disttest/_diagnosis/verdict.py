@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from disttest._diagnosis import causes
 from disttest._diagnosis.causes import Cause, Doubt
-from disttest._diagnosis.matching import Matching
-from disttest._diagnosis.records import RankRecord, Rules
-from disttest._diagnosis.rows import Row
-from disttest._protocol.dry_run import Undecided
+from disttest._dry_run.messages import Undecided
+from disttest._evidence.records import RankRecord, Rules
+from disttest._evidence.rows import Row
 from disttest._protocol.events import Health
+from disttest._trace.matching import Matching
 
 
 class Outcome(enum.Enum):

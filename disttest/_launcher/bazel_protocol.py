@@ -10,7 +10,7 @@ import pytest
 
 from disttest._config.bazel import BazelEnvironment
 from disttest._controller.expansion import ORIGINAL
-from disttest._controller.interrupts import INTERRUPTS
+from disttest._gang.interrupts import INTERRUPTS
 from disttest._platform import pytest_private
 
 

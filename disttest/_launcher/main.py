@@ -9,7 +9,8 @@ import time
 from collections.abc import Sequence
 
 from disttest._config.bazel import BazelEnvironment
-from disttest._launcher import arguments, guard, job_entry
+from disttest._hosts import job_entry
+from disttest._launcher import arguments, guard
 from disttest._platform import infrastructure
 from disttest._zygote import imports
 

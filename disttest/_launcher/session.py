@@ -14,7 +14,7 @@ import pytest
 
 from disttest import _plugin
 from disttest._config import absl_flags, process_context
-from disttest._controller.pool import ABSL_FLAGS
+from disttest._gang.pool import ABSL_FLAGS
 from disttest._launcher import arguments
 
 pytest_plugins = ["disttest._launcher.file_names"]

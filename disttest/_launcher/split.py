@@ -9,14 +9,14 @@ import pytest
 
 from disttest._config.bazel import BazelEnvironment
 from disttest._controller import import_relay
-from disttest._controller.interrupts import INTERRUPTS, Interrupts
+from disttest._gang.interrupts import INTERRUPTS, Interrupts
 from disttest._launcher import closed_output
 from disttest._launcher.bazel_coverage import BazelCoverage
 from disttest._launcher.bazel_protocol import BazelProtocol
 from disttest._platform import processes
 from disttest._platform.scratch import Scratch
 from disttest._protocol.channel import Channel
-from disttest._rank.birth import Birth
+from disttest._rank.startup import RankStartup
 from disttest._zygote import server
 from disttest._zygote.client import ZYGOTE, Zygote
 from disttest._zygote.fork_point import ForkPoint
@@ -32,8 +32,8 @@ def run_pytest(args: list[str], bazel: BazelEnvironment, started: float) -> int:
 
 def split(
     config: pytest.Config, scratch: Scratch, bazel: BazelEnvironment, started: float
-) -> Birth | None:
-    """Returns None in the controller, and a Birth in each rank."""
+) -> RankStartup | None:
+    """Returns None in the controller, and a RankStartup in each rank."""
     import_relay.note_test_paths(config)
     channel, far = Channel.pair()
     processes.flush_output()

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from disttest._platform.ownership import Owner, name_in_library, owner_of
-from disttest._protocol.calls import Chain, Frame, Site
+from disttest._trace.calls import Chain, Frame, Site
 
 _USER_FRAMES_SHOWN = 3
 _LIBRARY_FRAMES_SHOWN = 2
@@ -22,7 +22,7 @@ _OPERATION_FILES = ("distributed_c10d.py", "c10d_logger.py", f"torch{os.sep}_ops
 _WRAPPER_WORDS = ("wrap", "inner", "decorat", "<")
 
 
-class Place(NamedTuple):
+class StackFrame(NamedTuple):
     """A frame of a stack, whether it is live, in a traceback or in a dump."""
 
     path: str
@@ -40,22 +40,22 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def places_of(frame: FrameType | None) -> Iterator[Place]:
+def places_of(frame: FrameType | None) -> Iterator[StackFrame]:
     """Innermost first, as all stacks are here."""
     return (_place(each, each.f_lineno or 0) for each in outward(frame))
 
 
-def places_of_exception(error: BaseException) -> list[Place]:
+def places_of_exception(error: BaseException) -> list[StackFrame]:
     return list(itertools.starmap(_place, traceback.walk_tb(error.__traceback__)))[::-1]
 
 
-def within_test(places: Iterable[Place]) -> list[Place]:
+def within_test(places: Iterable[StackFrame]) -> list[StackFrame]:
     """Leaves out the harness, and what started the run."""
     inside = itertools.takewhile(lambda place: place.path != _FORK_POINT, places)
     return [place for place in inside if owner_of(place.path) is not Owner.HARNESS]
 
 
-def user_site(places: Iterable[Place]) -> Site | None:
+def user_site(places: Iterable[StackFrame]) -> Site | None:
     """The innermost line of the user's own, with the library function that it called."""
     links = chain(places)
     own = [link.site for link in links if link.is_users]
@@ -77,7 +77,7 @@ def site_of_exception(error: BaseException) -> Site | None:
     return user_site(places_of_exception(error))
 
 
-def chain(places: Iterable[Place]) -> Chain:
+def chain(places: Iterable[StackFrame]) -> Chain:
     """The user's innermost frames, then the first and the last library function below them."""
     inner, user = _split(places)
     called = _library_calls(inner)
@@ -104,14 +104,14 @@ def chain_key(frame: FrameType | None) -> list[int]:
     return key
 
 
-def _place(frame: FrameType, line: int) -> Place:
-    return Place(frame.f_code.co_filename, line, frame.f_code.co_qualname)
+def _place(frame: FrameType, line: int) -> StackFrame:
+    return StackFrame(frame.f_code.co_filename, line, frame.f_code.co_qualname)
 
 
-def _split(places: Iterable[Place]) -> tuple[list[Place], list[Place]]:
+def _split(places: Iterable[StackFrame]) -> tuple[list[StackFrame], list[StackFrame]]:
     """The frames inside the user's innermost one, and the user's own as far as the harness."""
-    inner: list[Place] = []
-    own: list[Place] = []
+    inner: list[StackFrame] = []
+    own: list[StackFrame] = []
     for place in places:
         owner = owner_of(place.path)
         if place.path == _FORK_POINT or (own and owner is Owner.HARNESS):
@@ -123,7 +123,7 @@ def _split(places: Iterable[Place]) -> tuple[list[Place], list[Place]]:
     return inner, own
 
 
-def _library_calls(inner: list[Place]) -> list[Place]:
+def _library_calls(inner: list[StackFrame]) -> list[StackFrame]:
     """Outermost first, without decorators and private helpers if there is anything else."""
     calls = [
         place

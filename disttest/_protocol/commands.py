@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from disttest._protocol.dry_run import LaneSettings
+from disttest._dry_run.messages import ForkServerSettings
 from disttest._protocol.places import Place
 
 STACK_SIGNAL = signal.SIGRTMIN + 7
@@ -51,7 +51,7 @@ class Fork:
     """Values that the controller's plugins chose, and on which the ranks must agree."""
     place: Place
     gpu: int | None = None
-    lane: LaneSettings | None = None
+    fork_server: ForkServerSettings | None = None
     """If given, the process is no rank, but forks those of a dry run."""
     is_alone: bool = False
     """It is a rank of a dry run, and so has no journal that the controller reads."""
@@ -171,5 +171,5 @@ class Probe:
 
 
 @dataclasses.dataclass(frozen=True)
-class Abandon:
+class Cancel:
     """The order, on the probe channel, to leave a test that has failed on another rank."""

@@ -7,9 +7,9 @@ import enum
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from disttest._protocol.calls import Call, Chain, Site
 from disttest._protocol.commands import NodeKey
 from disttest._protocol.imports import Imports
+from disttest._trace.calls import Call, Chain, Site
 from disttest.errors import DistributedError
 
 SerializedReport = dict[str, Any]
@@ -216,7 +216,7 @@ class ReleasedTerminal:
 
 @dataclasses.dataclass(frozen=True)
 class Unwinding:
-    """The answer to Abandon: the rank has left its test, and is tearing it down."""
+    """The answer to Cancel: the rank has left its test, and is tearing it down."""
 
 
 class Activity(enum.Enum):
@@ -295,9 +295,9 @@ class RecordedWarning(NamedTuple):
 class Health(enum.IntEnum):
     """What a rank, or a gang, is still good for. The worst of its ranks is the gang's."""
 
-    SOUND = enum.auto()
+    CLEAN = enum.auto()
     """It can run the next test."""
-    WORN = enum.auto()
+    DIRTY = enum.auto()
     """Its collectives work, but it holds something that the next test must not meet."""
     BROKEN = enum.auto()
     """Its collectives cannot be expected to work."""
@@ -313,7 +313,7 @@ class Finished:
     warnings: tuple[RecordedWarning, ...] = ()
     retries: tuple[str, ...] = ()
     """The errors after which a function was retried in place."""
-    health: Health = Health.SOUND
+    health: Health = Health.CLEAN
     left_group: bool = False
     """The default group is no longer the one that the step began with."""
     groups_made: int = 0

@@ -16,7 +16,7 @@ import pytest
 from disttest._config import absl_flags
 from disttest._platform import ownership, pytest_private
 from disttest._platform.imports import garbage
-from disttest._platform.imports.shelf import SHELF
+from disttest._platform.imports.inherited import INHERITED
 from disttest._protocol.commands import NodeKey
 
 _MANY_ITEMS = 1000
@@ -71,7 +71,7 @@ class LazyCollection:
         if only is not None:
             session.config.pluginmanager.register(selection)
         # The controller has shown the warnings.
-        with warnings.catch_warnings(record=True), garbage.left_for_later(), SHELF.collecting():
+        with warnings.catch_warnings(record=True), garbage.left_for_later(), INHERITED.collecting():
             items = [item for file in self._files[path] for item in session.genitems(file)]
         if only is not None:
             session.config.pluginmanager.unregister(selection)

@@ -9,7 +9,7 @@ import re
 
 import torch.distributed as dist
 
-from disttest import errors
+from disttest import _observer, errors
 from disttest._platform import frames, torch_private
 from disttest._platform.ownership import Owner, owner_of
 from disttest._protocol.events import Origin
@@ -20,14 +20,14 @@ _LOST_PEER = re.compile(
     "|reached monitoredBarrier, but received errors"
 )
 _GLOO_SOURCE = re.compile(r"\[[^\]\s]*gloo/[^\]\s]+:\d+\]")
-_WATCH_FOLDER = os.path.join(os.path.dirname(__file__), "watch", "")
+_OBSERVER_FOLDER = os.path.join(os.path.dirname(_observer.__file__), "")
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
 
 def is_communication(path: str) -> bool:
     """Whether C++ that is called from that file may be talking to other ranks."""
     is_torchs = torch_private.is_distributed(path) or torch_private.may_wait_natively(path)
-    return is_torchs or path.startswith(_WATCH_FOLDER)
+    return is_torchs or path.startswith(_OBSERVER_FOLDER)
 
 
 def origin_of(error: BaseException, depth: int = 0) -> Origin:
@@ -75,7 +75,7 @@ def _came_from_backend(error: BaseException) -> bool:
     if not (places := frames.places_of_exception(error)):
         return False
     path = places[0].path
-    if torch_private.is_distributed(path) or path.startswith(_WATCH_FOLDER):
+    if torch_private.is_distributed(path) or path.startswith(_OBSERVER_FOLDER):
         return True
     if _was_raised_by_python(error):
         return False

@@ -8,10 +8,10 @@ from os import getpid, kill  # By name, like sleep, or a test's mock would get t
 from time import sleep
 from typing import Any
 
+from disttest._observer.interceptors import Invocation, Proceed
 from disttest._platform import processes
 from disttest._protocol import events
 from disttest._protocol.events import FaultKind
-from disttest._rank.watch.interceptors import Invocation, Proceed
 
 __tracebackhide__ = True
 

@@ -104,10 +104,10 @@ class Leftovers:
         """Python would wait for it at exit, or it is a daemon that may issue a call."""
         if (frame := self._other_stacks().get(thread.ident or 0)) is None:
             return False
-        parked = threads.parking(frame)
+        parked = threads.thread_wait(frame)
         if parked and parked.timeout is None:
             return not thread.daemon and not threads.is_idle_in_pool(frame)
-        if not thread.daemon or (not threads.is_servant(frame) and Reach(frame).may_communicate()):
+        if not thread.daemon or (not threads.is_helper(frame) and Reach(frame).may_communicate()):
             return True
         self._lasting.add(thread)  # So that it is not judged again after each test.
         return False

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from disttest._protocol.channel import Channel
 from disttest._rank import ending
-from disttest._rank.process import RankProcess
+from disttest._rank.process import RankEnvironment
 
 
 class Link:
     """The main channel, as only the rank itself may use it, and no child that it forks."""
 
-    def __init__(self, channel: Channel, process: RankProcess) -> None:
+    def __init__(self, channel: Channel, process: RankEnvironment) -> None:
         self._channel = channel
         self._process = process
         self.take_fds = channel.take_fds

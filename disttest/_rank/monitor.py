@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator
 from resource import RUSAGE_SELF, RUSAGE_THREAD, getrusage
 from types import FrameType
 
+from disttest._observer import interceptors
+from disttest._observer.observer import Observer
 from disttest._platform import frames, torch_private
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
 from disttest._protocol.events import Activity, ThreadView
-from disttest._protocol.journal import Journal
 from disttest._rank import exceptions, threads
-from disttest._rank.watch import interceptors
-from disttest._rank.watch.observer import Observer
+from disttest._trace.journal import Journal
 
 # A wait for a thread that has a shorter limit than this may be meant to time out.
 _SHORT_TIMEOUT = 60.0
@@ -34,13 +34,13 @@ class Monitor:
         observer: Observer,
         journal: Journal,
         send: Callable[[object], None],
-        abandon: Callable[[], None],
+        cancel: Callable[[], None],
     ) -> None:
         self.in_step = False
         self._observer = observer
         self._journal = journal
         self._send = send
-        self._abandon = abandon
+        self._cancel = cancel
         self._main = threading.get_ident()
         self._own: int | None = None
         self._drains_gpu = False
@@ -75,7 +75,7 @@ class Monitor:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while (command := probe.receive()) is not None:
             if not isinstance(command, commands.Probe):
-                self._abandon()
+                self._cancel()
                 continue
             try:
                 reply = self._look()
@@ -90,7 +90,7 @@ class Monitor:
         main = dataclasses.replace(self._view(frame), stalled_for=stalled_for)
         if self._drains_gpu:
             main = dataclasses.replace(main, activity=Activity.DRAINS_GPU)
-        parked = threads.parking(frame)
+        parked = threads.thread_wait(frame)
         if parked and parked.timeout is not None and parked.timeout < _SHORT_TIMEOUT:
             parked = None
         others: tuple[ThreadView, ...] = ()

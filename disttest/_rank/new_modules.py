@@ -9,9 +9,9 @@ from collections.abc import Generator
 
 import pytest
 
+from disttest._platform.imports.inherited import INHERITED
 from disttest._platform.imports.observer import ImportObserver
-from disttest._platform.imports.shelf import SHELF
-from disttest._platform.imports.wishes import Wishes
+from disttest._platform.imports.pending import PendingImports
 from disttest._protocol import events
 from disttest._protocol.imports import Imports, LibraryImport
 from disttest._rank.options import SCRATCH
@@ -25,16 +25,18 @@ class NewModules:
 
     def __init__(self) -> None:
         self._reported = len(sys.modules)
-        self._wishes: Wishes | None = None
+        self._pending: PendingImports | None = None
         self._unsent: dict[str, list[LibraryImport]] = collections.defaultdict(list)
         self._observer = ImportObserver(on_end=self._note)
         self._observer.install()
         self._seconds_before_call = 0.0
 
     def added_to(self, result: events.Finished) -> events.Finished:
-        SHELF.can_start_over = False
+        INHERITED.can_start_over = False
         seconds = self._observer.seconds
-        if len(sys.modules) == self._reported and not (seconds or SHELF.seconds or SHELF.unsuited):
+        if len(sys.modules) == self._reported and not (
+            seconds or INHERITED.seconds or INHERITED.unsuited
+        ):
             return result
         names = list(sys.modules)
         new, self._reported = names[self._reported :], len(names)
@@ -42,16 +44,16 @@ class NewModules:
             # A module is listed after those that it imports, and may only work if it comes first.
             torch_modules=tuple(name for name in reversed(new) if name.startswith("torch.")),
             seconds=dict(seconds),
-            seconds_before_fork=dict(SHELF.seconds),
-            taken=tuple(SHELF.taken),
-            unsuited=dict(SHELF.unsuited),
+            seconds_before_fork=dict(INHERITED.seconds),
+            taken=tuple(INHERITED.taken),
+            unsuited=dict(INHERITED.unsuited),
         )
-        for reported in (seconds, SHELF.seconds, SHELF.taken, SHELF.unsuited):
+        for reported in (seconds, INHERITED.seconds, INHERITED.taken, INHERITED.unsuited):
             reported.clear()
         return dataclasses.replace(result, imports=imports)
 
     def pytest_configure(self, config: pytest.Config) -> None:
-        self._wishes = Wishes(config.stash[SCRATCH])
+        self._pending = PendingImports(config.stash[SCRATCH])
         self._send_slow()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -74,6 +76,6 @@ class NewModules:
         for package in list(self._unsent):
             times = self._observer.seconds.items()
             seconds = sum(value for name, value in times if name.partition(".")[0] == package)
-            if self._wishes and seconds > _SLOW_SECONDS:
+            if self._pending and seconds > _SLOW_SECONDS:
                 for order in self._unsent.pop(package):
-                    self._wishes.add(order)
+                    self._pending.add(order)

@@ -15,13 +15,13 @@ from disttest._config import process_context
 from disttest._platform import frames, pytest_private
 from disttest._platform.ownership import Owner, is_user, owner_of
 from disttest._protocol import commands, events
-from disttest._protocol.calls import Site
 from disttest._protocol.events import Origin
-from disttest._protocol.journal import Journal
 from disttest._rank import exceptions, serialization
-from disttest._rank.abandonment import Abandoned
+from disttest._rank.cancellation import Cancelled
 from disttest._rank.debugger import Debugger
 from disttest._rank.link import Link
+from disttest._trace.calls import Site
+from disttest._trace.journal import Journal
 
 SKIPS = (pytest.skip.Exception, unittest.SkipTest)
 _LONGEST_MESSAGE = 16 * 2**20
@@ -72,7 +72,7 @@ class Outcomes:
         subtest: str | None = None,
     ) -> None:
         """Unless a subtest failed, waits until the controller has dealt with the peers."""
-        if isinstance(error, Abandoned) or any(error is earlier for earlier in self._announced):
+        if isinstance(error, Cancelled) or any(error is earlier for earlier in self._announced):
             return
         self._announced.append(error)
         self._announce(error, when, report, subtest)
@@ -89,7 +89,7 @@ class Outcomes:
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        if call.excinfo is not None and not call.excinfo.errisinstance((*SKIPS, Abandoned)):
+        if call.excinfo is not None and not call.excinfo.errisinstance((*SKIPS, Cancelled)):
             self._before_rendering(call.excinfo)
         report = yield
         self._excinfo = call.excinfo
@@ -98,7 +98,7 @@ class Outcomes:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         excinfo, self._excinfo = self._excinfo, None
-        if excinfo is not None and excinfo.errisinstance(Abandoned):
+        if excinfo is not None and excinfo.errisinstance(Cancelled):
             return
         is_subtest = isinstance(report, pytest.SubtestReport)
         if report.when == "setup":

@@ -22,7 +22,7 @@ from disttest._rank import ending
 _LINE_BUFFERED = 1
 
 
-class RankProcess:
+class RankEnvironment:
     """The process of a rank, as the operating system sees it."""
 
     def __init__(self, order: commands.Fork) -> None:
@@ -38,7 +38,7 @@ class RankProcess:
         _redirect_output(order.files)
         self._stack_file = os.open(order.files.stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self.record_last_stack()
-        if not order.is_alone:  # Or its lane has done so.
+        if not order.is_alone:  # Or its fork server has done so.
             torch.cuda.manual_seed_all(order.seed)  # It takes effect if a test starts CUDA.
         os._exit = self._exit_with_stack
 

@@ -14,61 +14,61 @@ import torch
 import torch.distributed as dist
 
 from disttest._config import backend_names, environment, process_context
+from disttest._dry_run.rank.fake_peers import FakePeers
+from disttest._dry_run.rank.fork_server import ForkServer
+from disttest._nccl_sim.simulation import Simulation
+from disttest._observer.all_checks import AllChecks
+from disttest._observer.observer import Observer
 from disttest._platform import processes, pytest_private, rank_coverage, torch_private
 from disttest._protocol import commands, events
 from disttest._protocol.events import Health
-from disttest._protocol.journal import Journal
 from disttest._rank import other_plugins
-from disttest._rank.abandonment import Abandonment
-from disttest._rank.birth import Birth
-from disttest._rank.checks.all_checks import AllChecks
+from disttest._rank.cancellation import Cancellation
 from disttest._rank.collection import LazyCollection
 from disttest._rank.debugger import Debugger
-from disttest._rank.dry_run.alone import Alone
-from disttest._rank.dry_run.lane import Lane
 from disttest._rank.ending import Ending
 from disttest._rank.injection import Injector
 from disttest._rank.leftovers import Leftovers
 from disttest._rank.link import Link
 from disttest._rank.monitor import Monitor
-from disttest._rank.nccl_sim.simulation import Simulation
 from disttest._rank.new_modules import NewModules
 from disttest._rank.options import RankOptions
 from disttest._rank.outcomes import Outcomes
-from disttest._rank.process import RankProcess, seed_generators, seed_of_rank
+from disttest._rank.process import RankEnvironment, seed_generators, seed_of_rank
+from disttest._rank.startup import RankStartup
 from disttest._rank.torch_cases import TorchCaseWorker
-from disttest._rank.watch.observer import Observer
 from disttest._rank.world import RankWorld
+from disttest._trace.journal import Journal
 
 
-def become_rank(birth: Birth, config: pytest.Config) -> Callable[[int], NoReturn]:
+def become_rank(startup: RankStartup, config: pytest.Config) -> Callable[[int], NoReturn]:
     """Returns the function to call with pytest's exit code."""
-    if birth.order.lane is not None:
-        return Lane(birth, birth.order.lane, config, RankSession).leave
-    return RankSession(birth, config).leave
+    if startup.order.fork_server is not None:
+        return ForkServer(startup, startup.order.fork_server, config, RankSession).leave
+    return RankSession(startup, config).leave
 
 
 class RankSession:
     """The plugin that replaces pytest's loop over tests with one over the controller's commands."""
 
     def __init__(
-        self, birth: Birth, config: pytest.Config, collection: LazyCollection | None = None
+        self, startup: RankStartup, config: pytest.Config, collection: LazyCollection | None = None
     ) -> None:
         """`collection` is given if pytest had started already when this rank was forked."""
-        self._order = order = birth.order
+        self._order = order = startup.order
         rank = order.rank or 0
-        self._process = RankProcess(order)
-        self._link = link = Link(birth.channel, self._process)
+        self._process = RankEnvironment(order)
+        self._link = link = Link(startup.channel, self._process)
         self._coverage = rank_coverage.start(order.coverage) if order.coverage else None
-        self._alone = alone = Alone(order, link.send) if order.is_alone else None
-        self._journal = journal = alone.recording if alone else Journal(birth.journal_fd)
-        os.close(birth.journal_fd)
+        self._alone = alone = FakePeers(order, link.send) if order.is_alone else None
+        self._journal = journal = alone.journal if alone else Journal(startup.journal_fd)
+        os.close(startup.journal_fd)
         debugger = Debugger(link, order.rank)
-        describe = alone.recording.describe if alone else link.send
+        describe = alone.journal.describe if alone else link.send
         self._observer = Observer(journal, describe, rank, order.size, order.scratch)
         self._checks = AllChecks(self._observer, link.send, rank, order.size, order.seed)
         self._injector = Injector(rank, link.send, self._save_coverage)
-        self._monitor = Monitor(self._observer, journal, link.send, Abandonment(link.send).request)
+        self._monitor = Monitor(self._observer, journal, link.send, Cancellation(link.send).request)
         self._outcomes = Outcomes(config, link, journal, debugger)
         self._ending = Ending(self._outcomes.raised_at_the_end)
         self._leftovers = Leftovers(self._monitor.other_stacks)
@@ -82,7 +82,7 @@ class RankSession:
         self._quit: commands.Quit | None = None
         self._gpu_has_failed = False
         self._simulation: Simulation | None = None
-        self._monitor.start(birth.probe)
+        self._monitor.start(startup.probe)
         process_context.current.rank = order.rank
         process_context.current.seed = order.seed
         process_context.current.on_retry = self._outcomes.note_retry
@@ -250,7 +250,7 @@ class RankSession:
         if not self._leftovers.harm_next_test():
             return None
         self._ending.watch_threads()
-        return events.Finished(health=Health.WORN)
+        return events.Finished(health=Health.DIRTY)
 
     def _drain_gpu(self, command: object, result: events.Finished) -> events.Finished:
         """So that a fault in work that is still queued is charged to the test that queued it."""
@@ -274,7 +274,7 @@ class RankSession:
         expected = self._torch_cases.lasting_group or self._group
         has_other_group = dist.group.WORLD is not expected
         is_broken = has_other_group and dist.group.WORLD is None
-        health = Health.BROKEN if is_broken else Health.WORN if has_other_group else result.health
+        health = Health.BROKEN if is_broken else Health.DIRTY if has_other_group else result.health
         self._monitor.in_step = False
         self._link.send(
             dataclasses.replace(

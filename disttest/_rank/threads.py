@@ -11,7 +11,7 @@ from disttest._platform import frames
 from disttest._rank.reach import Reach
 
 # Threads that only ever serve another one, although they hold tensors or run torch's code.
-_SERVANTS = (
+_HELPERS = (
     ("multiprocessing/queues.py", "_feed"),
     ("tqdm/_monitor.py", "run"),
     ("torch/utils/data/_utils/pin_memory.py", "_pin_memory_loop"),
@@ -21,7 +21,7 @@ _SERVANTS = (
 _POOL_WORKER = ("concurrent/futures/thread.py", "_worker")
 
 
-class Parking(NamedTuple):
+class ThreadWait(NamedTuple):
     """A thread's wait for something that only another thread of the process can do."""
 
     awaited: object
@@ -40,12 +40,12 @@ class Threads:
         self._parked = {
             thread: found.awaited
             for thread, frame in stacks.items()
-            if (found := parking(frame)) and found.timeout is None
+            if (found := thread_wait(frame)) and found.timeout is None
         }
         self._free = [
             thread
             for thread, frame in stacks.items()
-            if thread not in self._parked and thread not in waiting and not is_servant(frame)
+            if thread not in self._parked and thread not in waiting and not is_helper(frame)
         ]
         for waker in self._free:  # The list grows meanwhile.
             woken = [each for each, thing in self._parked.items() if self._reach(waker).has(thing)]
@@ -62,7 +62,7 @@ class Threads:
         return [
             thread
             for thread in self._free
-            if not is_servant(self._stacks[thread]) and self._reach(thread).may_communicate()
+            if not is_helper(self._stacks[thread]) and self._reach(thread).may_communicate()
         ]
 
     def ends_only_with_peers(self, awaited: object) -> bool:
@@ -77,20 +77,20 @@ class Threads:
         return self._reaches[thread]
 
 
-def parking(frame: FrameType) -> Parking | None:
+def thread_wait(frame: FrameType) -> ThreadWait | None:
     """Reads a thread's innermost frame. None also if the thread has been woken but has not run."""
     if is_idle_in_pool(frame):
-        return Parking(frame.f_locals["work_queue"], None)
+        return ThreadWait(frame.f_locals["work_queue"], None)
     if frame.f_code.co_filename != threading.__file__:
         return None
     names = frame.f_locals
     owner, timeout = names.get("self"), names.get("timeout")
     if frame.f_code.co_name in ("join", "_wait_for_tstate_lock"):
-        return Parking(owner, None if timeout == -1 else timeout)
+        return ThreadWait(owner, None if timeout == -1 else timeout)
     if frame.f_code.co_name == "wait" and names.get("waiter") in list(
         getattr(owner, "_waiters", ())
     ):
-        return Parking(owner, timeout)
+        return ThreadWait(owner, timeout)
     return None
 
 
@@ -103,5 +103,5 @@ def _is_at(frame: FrameType, place: tuple[str, str]) -> bool:
     return frame.f_code.co_name == place[1] and frame.f_code.co_filename.endswith(place[0])
 
 
-def is_servant(innermost: FrameType) -> bool:
-    return any(_is_at(frame, place) for frame in frames.outward(innermost) for place in _SERVANTS)
+def is_helper(innermost: FrameType) -> bool:
+    return any(_is_at(frame, place) for frame in frames.outward(innermost) for place in _HELPERS)

@@ -11,9 +11,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from disttest._diagnosis.records import RankRecord
 from disttest._diagnosis.verdict import Verdict
-from disttest._report import page, wording
+from disttest._evidence import wording
+from disttest._evidence.records import RankRecord
+from disttest._report import page
 
 DEFAULT_FOLDER = "disttest-report"
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-\w{8}")

@@ -10,8 +10,8 @@ import pytest
 
 from disttest._diagnosis.causes import Cause
 from disttest._diagnosis.verdict import Verdict
+from disttest._evidence import tables
 from disttest._platform import pytest_private
-from disttest._report import tables
 from disttest._report.descriptions import describe, headline
 
 _MOST_TRACEBACKS = 3

@@ -6,10 +6,10 @@ import collections
 import html
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from disttest._diagnosis.matching import IssuedCall, MatchedCalls, Matching
-from disttest._diagnosis.records import RankRecord
 from disttest._diagnosis.verdict import Verdict
-from disttest._report import tables, wording
+from disttest._evidence import tables, wording
+from disttest._evidence.records import RankRecord
+from disttest._trace.matching import IssuedCall, MatchedCalls, Matching
 
 _COLUMNS_BEFORE = 6
 _COLUMNS_AFTER = 3

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 
-from disttest._diagnosis import stacks
+from disttest._evidence import stacks
 from disttest._platform import frames
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Generator
 import pytest
 
 from disttest._platform import processes
-from disttest._rank.birth import Birth
 from disttest._rank.session import become_rank
+from disttest._rank.startup import RankStartup
 
 
 class ForkPoint:
@@ -18,10 +18,10 @@ class ForkPoint:
 
     def __init__(
         self,
-        split: Callable[[pytest.Config], Birth | None],
+        split: Callable[[pytest.Config], RankStartup | None],
         on_end: Callable[[int], None] | None = None,
     ) -> None:
-        """`split` returns a Birth in each rank, and None in a process that is the controller.
+        """`split` returns a RankStartup in each rank, and None in a process that is the controller.
 
         `on_end` is given pytest's exit code in a controller that is itself a fork.
         """
@@ -47,6 +47,6 @@ class ForkPoint:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
-        if birth := self._split(early_config):
-            self._leave = become_rank(birth, early_config)
+        if startup := self._split(early_config):
+            self._leave = become_rank(startup, early_config)
         return (yield)

@@ -14,9 +14,9 @@ from typing import NoReturn
 
 from disttest._platform import processes
 from disttest._platform.imports import lookup
-from disttest._platform.imports.recorder import Recorder
+from disttest._platform.imports.inherited import INHERITED
+from disttest._platform.imports.recorder import ImportRecorder
 from disttest._platform.imports.refusals import Refusals
-from disttest._platform.imports.shelf import SHELF
 from disttest._protocol.channel import Channel
 from disttest._protocol.imports import Import, LibraryImport
 from disttest._zygote import imports
@@ -36,7 +36,7 @@ class Ready:
 
 
 @dataclasses.dataclass(frozen=True)
-class Unfit:
+class NotForkable:
     """A holder's last word, if an import has made it unfit to fork."""
 
     reason: str
@@ -52,7 +52,7 @@ class Child:
     descriptors: int
 
 
-class Born(BaseException):
+class ChildStarted(BaseException):
     """The way up the stack for a new child, to where the zygote's loop was entered."""
 
     def __init__(self, message: object, fds: Sequence[int]) -> None:
@@ -69,17 +69,17 @@ class Holder:
         self._channel = channel
         self._refusals = refusals
         self._zygote = os.getppid()
-        self._recorder = Recorder(refusals, variables, lambda reason: self._on_hazard(reason))
+        self._recorder = ImportRecorder(refusals, variables, lambda reason: self._on_hazard(reason))
         self._on_hazard: Callable[[str], None] = self._give_up
         self._reported: set[str] = set(sys.modules)
 
     def serve(self) -> NoReturn:
-        """Leaves by Born in each child."""
+        """Leaves by ChildStarted in each child."""
         try:
             with processes.named_as_holder():
                 while (order := self._channel.receive()) is not None:
                     self._obey(order)
-        except Born:
+        except ChildStarted:
             raise
         except BaseException as error:
             self._give_up(f"cannot be recorded ({error!r})")
@@ -116,7 +116,7 @@ class Holder:
         self._say_ready()
 
     def _import(self, order: Order) -> None:
-        SHELF.show_all()
+        INHERITED.show_all()
         with _silenced(), imports.without_collections():
             if isinstance(order, Import):
                 imports.import_if_possible(order.modules, order.variables)
@@ -130,15 +130,15 @@ class Holder:
         self._channel.send(Ready(os.getpid(), frozenset(self._recorder.names_read), files))
 
     def _give_up(self, reason: str) -> NoReturn:
-        self._channel.send(Unfit(reason, tuple(self._recorder.finished_parts())))
+        self._channel.send(NotForkable(reason, tuple(self._recorder.finished_parts())))
         os._exit(0)
 
     def _fork(self, order: Child) -> None:
         fds = self._channel.take_fds(order.descriptors)
-        SHELF.hide_all()
+        INHERITED.hide_all()
         if (pid := _fork_for(self._zygote)) == 0:
             self._channel.close()
-            raise Born(order.message, fds)
+            raise ChildStarted(order.message, fds)
         for fd in fds:
             os.close(fd)
         self._channel.send(pid)

@@ -10,13 +10,13 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 
 from disttest._platform import processes
+from disttest._platform.imports.inherited import INHERITED
 from disttest._platform.imports.package import is_rank_variable
 from disttest._platform.imports.refusals import Refusals
-from disttest._platform.imports.shelf import SHELF
 from disttest._protocol.channel import Channel
 from disttest._protocol.imports import Import, LibraryImport
 from disttest._zygote import imports
-from disttest._zygote.holder import Born, Child, Holder, Order, Ready, Unfit
+from disttest._zygote.holder import Child, ChildStarted, Holder, NotForkable, Order, Ready
 
 # A library that reads the rank needs a holder for each. Further ranks import it themselves.
 _MOST_HOLDERS = 17
@@ -45,7 +45,7 @@ class _Handle:
 
 
 class Holders:
-    """The holders of one process, which must adopt orphans. Any method may raise Born.
+    """The holders of one process, which must adopt orphans. Any method may raise ChildStarted.
 
     The first holder tries each import out. The others are for ranks that it does not suit.
     """
@@ -110,7 +110,7 @@ class Holders:
                 handle.orders_sent, handle.is_busy = handle.orders_sent + 1, True
 
     def fork(self, message: object, fds: Sequence[int], variables: Mapping[str, str]) -> int:
-        """Returns the id of a new child of this process, in which Born is raised."""
+        """Returns the id of a new child of this process, in which ChildStarted is raised."""
         if self._orders:
             self._settle()
         for handle in self._handles:
@@ -121,7 +121,7 @@ class Holders:
         if not 0 < len(self._handles) < _MOST_HOLDERS:
             if pid := self._fork_self():
                 return pid
-            raise Born(message, fds)
+            raise ChildStarted(message, fds)
         channel, far = Channel.pair()
         handle = _Handle(channel, variables, None, len(self._orders), is_busy=True)
         self._handles.append(handle)
@@ -129,8 +129,8 @@ class Holders:
             os.close(far)
             return pid
         Holder(Channel(far), self._refusals, variables).split_off(self._orders, fds)
-        SHELF.hide_all()
-        raise Born(message, fds)
+        INHERITED.hide_all()
+        raise ChildStarted(message, fds)
 
     def end_other_descendants(self) -> None:
         self.advance()
@@ -144,7 +144,7 @@ class Holders:
                 return
 
     def _is_wanted(self, order: LibraryImport) -> bool:
-        return not SHELF.has(order.module) and order.package not in self._refusals.read()
+        return not INHERITED.has(order.module) and order.package not in self._refusals.read()
 
     def _settle(self) -> None:
         """Takes note of what ranks have refused, and waits for the imports that are under way."""
@@ -161,13 +161,15 @@ class Holders:
             if self._master.fileno() in ready:
                 return
             if not ready:
-                self._refuse(busy[0], Unfit(f"takes over {_PATIENCE_SECONDS} s outside a rank"))
+                self._refuse(
+                    busy[0], NotForkable(f"takes over {_PATIENCE_SECONDS} s outside a rank")
+                )
             self.advance()
 
     def _read(self, handle: _Handle) -> None:
         is_first = handle is self._handles[0]
         for message in handle.channel.drain():
-            if isinstance(message, Unfit):
+            if isinstance(message, NotForkable):
                 self._refuse(handle, message)
                 return
             assert isinstance(message, Ready)
@@ -178,13 +180,13 @@ class Holders:
         was_importing = handle.is_busy and handle.pid is not None
         handle.pid = None  # It may have been reaped, and its id given to another.
         if was_importing:
-            self._refuse(handle, Unfit("ends the process outside a rank"))
+            self._refuse(handle, NotForkable("ends the process outside a rank"))
         elif is_first:
             self.drop(set())
         else:
             self._end(handle)
 
-    def _refuse(self, handle: _Handle, unfit: Unfit) -> None:
+    def _refuse(self, handle: _Handle, unfit: NotForkable) -> None:
         order = self._orders.pop(at := handle.orders_sent - 1)
         if isinstance(order, Import):
             self.drop(set())

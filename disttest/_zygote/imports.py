@@ -54,7 +54,7 @@ def import_harness() -> None:
     with without_collections():
         for name in _NEEDED_BY_EVERY_RANK:
             importlib.import_module(name)
-        importlib.import_module("disttest._rank.watch.operators").readers()  # torch caches these.
+        importlib.import_module("disttest._observer.operators").readers()  # torch caches these.
 
 
 @contextlib.contextmanager

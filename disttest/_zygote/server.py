@@ -14,21 +14,21 @@ from disttest._platform.scratch import Scratch
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
 from disttest._protocol.imports import Import, LibraryImport
-from disttest._rank.birth import Birth
-from disttest._zygote.holder import Born
+from disttest._rank.startup import RankStartup
+from disttest._zygote.holder import ChildStarted
 from disttest._zygote.holders import Holders
-from disttest._zygote.parenthood import Parenthood, restore_signals
+from disttest._zygote.subreaper import Subreaper, restore_signals
 
 
-def serve(channel: Channel, scratch: Scratch) -> Birth:
+def serve(channel: Channel, scratch: Scratch) -> RankStartup:
     """Returns only in a rank. The zygote itself exits when the controller closes the channel."""
     zygote = os.getpid()
     try:
         _Server(channel, scratch).run()
-    except Born as born:
+    except ChildStarted as born:
         restore_signals()
         assert isinstance(born.message, commands.Fork)
-        return Birth(born.message, Channel(born.fds[0]), Channel(born.fds[1]), born.fds[2])
+        return RankStartup(born.message, Channel(born.fds[0]), Channel(born.fds[1]), born.fds[2])
     except BaseException as error:
         if os.getpid() != zygote:
             raise
@@ -47,7 +47,7 @@ class _Server:
     def __init__(self, channel: Channel, scratch: Scratch) -> None:
         self._channel = channel
         self._ranks: set[int] = set()
-        self._parenthood = Parenthood()
+        self._subreaper = Subreaper()
         refusals = Refusals.in_scratch(scratch.root)
         self._holders = Holders(refusals, channel, self._leave, knows_ranks=True)
         infrastructure.allow_many_files()
@@ -58,7 +58,7 @@ class _Server:
 
     def run(self) -> None:
         while not self._channel.at_end:
-            for pid, code in self._parenthood.wait([self._channel, *self._holders.channels]):
+            for pid, code in self._subreaper.wait([self._channel, *self._holders.channels]):
                 if pid in self._ranks:
                     self._ranks.remove(pid)
                     self._channel.send(events.Exited(pid, code))
@@ -71,7 +71,7 @@ class _Server:
         match command:
             case commands.Fork():
                 fds = self._channel.take_fds(3)
-                if command.lane is not None:
+                if command.fork_server is not None:
                     self._holders.forget_ranks()
                 pid = self._holders.fork(command, fds, command.variables)
                 for fd in fds:
@@ -88,7 +88,7 @@ class _Server:
                 self._channel.send(events.Swept())
 
     def _leave(self) -> None:
-        self._parenthood.leave()
+        self._subreaper.leave()
         # Descriptors that came early for the next ranks are not this process's to hold.
         for fd in self._channel.take_fds(1 << 16):
             os.close(fd)

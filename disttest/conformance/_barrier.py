@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 
 from disttest._config.backend_names import NCCL_NAMES
-from disttest.conformance._case import ConformanceCase, Group, Scope
+from disttest.conformance._case import ConformanceCase, GroupView, Scope
 
 _DELAY_SECONDS = 0.3
 _TIMEOUT_SLACK_SECONDS = 0.1
 _GAVE_UP = "(?i)timed out|timeout|closed|failed to pass monitoredBarrier"
 
 
-def _barrier_waits(case: ConformanceCase, group: Group) -> None:
+def _barrier_waits(case: ConformanceCase, group: GroupView) -> None:
     # NCCL must be told the device, or it guesses one from the rank.
     device_ids = [group.device.index] if case.transport in NCCL_NAMES else None
     # The first call may take seconds to connect, which would outlast the first delay.
@@ -39,7 +39,7 @@ class TestBarrier(ConformanceCase):
         if dist.get_backend() != "gloo":
             self.skipTest(f"only gloo is known to raise at a timeout, not {self.world.backend}")
 
-    def _check_lone_barrier_times_out(self, group: Group, timeout: datetime.timedelta) -> None:
+    def _check_lone_barrier_times_out(self, group: GroupView, timeout: datetime.timedelta) -> None:
         # A member that is still connecting must not see the caller give up.
         self.sync()
         if self.rank == group.members[0]:

@@ -31,7 +31,7 @@ class Scope(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Group:
+class GroupView:
     """One rank's view of the group under test. All ranks here are global ranks."""
 
     handle: dist.ProcessGroup | None
@@ -113,7 +113,7 @@ class ConformanceCase(DistTestCase):
         """A barrier that does not use the backend under test."""
         self.exchange("here")
 
-    def make_group(self, scope: Scope, timeout: datetime.timedelta | None = None) -> Group:
+    def make_group(self, scope: Scope, timeout: datetime.timedelta | None = None) -> GroupView:
         """All ranks call this, members or not."""
         if scope is Scope.SUB:
             self.require_world_size(3)
@@ -126,9 +126,9 @@ class ConformanceCase(DistTestCase):
         elif scope is not Scope.WORLD:
             members = [1, 2] if self.world.size > 2 else [0, 1]
             handle = dist.new_group(members, timeout=timeout)
-        return Group(handle, members, self.rank, self.world.device)
+        return GroupView(handle, members, self.rank, self.world.device)
 
-    def release(self, group: Group) -> None:
+    def release(self, group: GroupView) -> None:
         """Waits for all ranks, then destroys the group unless it is the default one.
 
         This is no tearDown, since a rank that failed must report at once: its peers may be waiting
@@ -142,7 +142,7 @@ class ConformanceCase(DistTestCase):
     def check(
         self,
         scope: Scope,
-        procedure: Callable[Concatenate[ConformanceCase, Group, _P], None],
+        procedure: Callable[Concatenate[ConformanceCase, GroupView, _P], None],
         *args: _P.args,
         **kwargs: _P.kwargs,
     ) -> None:

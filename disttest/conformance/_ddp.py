@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from disttest.conformance._case import ConformanceCase, Group, Scope
+from disttest.conformance._case import ConformanceCase, GroupView, Scope
 
 _ROUNDS = 5
 _RELOAD_AFTER_ROUNDS = (0, 3, _ROUNDS)
@@ -61,7 +61,12 @@ def _saved_and_loaded(case: ConformanceCase, model: nn.Module) -> nn.Module:
 
 
 def _trains_like_one_process(
-    case: ConformanceCase, group: Group, /, baseline: nn.Module, local_batch: int, **placement: Any
+    case: ConformanceCase,
+    group: GroupView,
+    /,
+    baseline: nn.Module,
+    local_batch: int,
+    **placement: Any,
 ) -> None:
     # All ranks were seeded alike, so they draw the same weights, data and shuffles.
     batch = local_batch * len(group.members)

@@ -8,10 +8,10 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from disttest.conformance._case import ConformanceCase, Group, Scope
+from disttest.conformance._case import ConformanceCase, GroupView, Scope
 
 
-def _send_recv(case: ConformanceCase, group: Group) -> None:
+def _send_recv(case: ConformanceCase, group: GroupView) -> None:
     for sender in group.members:
         message = group.cube(sender + 1, sender + 1)
         if group.rank == sender:
@@ -23,7 +23,7 @@ def _send_recv(case: ConformanceCase, group: Group) -> None:
             case.assertEqual(received, message, f"the message from rank {sender}")
 
 
-def _any_source(case: ConformanceCase, group: Group) -> None:
+def _any_source(case: ConformanceCase, group: GroupView) -> None:
     for receiver in group.members:
         if group.rank != receiver:
             dist.send(group.cube(10, group.rank), receiver)
@@ -37,7 +37,7 @@ def _any_source(case: ConformanceCase, group: Group) -> None:
         case.assertEqual(sorted(senders), group.others, "the senders")
 
 
-def _with_tag(case: ConformanceCase, group: Group) -> None:
+def _with_tag(case: ConformanceCase, group: GroupView) -> None:
     for receiver in group.members:
         if group.rank != receiver:
             dist.send(group.cube(10, group.rank), receiver, tag=group.rank)
@@ -48,14 +48,14 @@ def _with_tag(case: ConformanceCase, group: Group) -> None:
             case.assertEqual(received, group.cube(10, sender), f"the message with tag {sender}")
 
 
-def _complete(case: ConformanceCase, group: Group, request: dist.Work | None) -> None:
+def _complete(case: ConformanceCase, group: GroupView, request: dist.Work | None) -> None:
     assert request is not None, "a member must get a request to wait on"
     request.wait()
     group.wait_for_device()
     case.assertTrue(request.is_completed(), "the request is not complete after wait()")
 
 
-def _isend(case: ConformanceCase, group: Group) -> None:
+def _isend(case: ConformanceCase, group: GroupView) -> None:
     if group.rank == 0:
         messages = {receiver: group.cube(receiver, 10) for receiver in group.others}
         for request in [dist.isend(message, receiver) for receiver, message in messages.items()]:
@@ -66,7 +66,7 @@ def _isend(case: ConformanceCase, group: Group) -> None:
         case.assertEqual(received, group.cube(group.rank, 10), "the message from rank 0")
 
 
-def _irecv(case: ConformanceCase, group: Group) -> None:
+def _irecv(case: ConformanceCase, group: GroupView) -> None:
     if group.rank == 0:
         buffers = {sender: group.cube(sender, -1) for sender in group.others}
         requests = {sender: dist.irecv(buffer, sender) for sender, buffer in buffers.items()}
@@ -82,7 +82,7 @@ def _irecv(case: ConformanceCase, group: Group) -> None:
 class TestPointToPoint(ConformanceCase):
     """The cases for sends and receives."""
 
-    def _check_messages(self, procedure: Callable[[ConformanceCase, Group], None]) -> None:
+    def _check_messages(self, procedure: Callable[[ConformanceCase, GroupView], None]) -> None:
         group = self.make_group(Scope.WORLD)
         if self.transport == "gloo":
             # Gloo stages GPU tensors for collectives only; send would read one as host memory.

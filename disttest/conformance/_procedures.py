@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from disttest.conformance._case import ConformanceCase, Group
+from disttest.conformance._case import ConformanceCase, GroupView
 
 # Each value is lost or changed if it passes through a narrower or differently signed type.
 _BROADCAST_VALUES = {
@@ -35,10 +35,12 @@ class Reduction:
     result: Callable[[int], float]
     """The outcome, given the number of members."""
 
-    def input(self, group: Group, root: int) -> torch.Tensor:
+    def input(self, group: GroupView, root: int) -> torch.Tensor:
         return group.cube(root + 1, self.root_value if group.rank == root else self.other_value)
 
-    def verify(self, case: ConformanceCase, group: Group, root: int, actual: torch.Tensor) -> None:
+    def verify(
+        self, case: ConformanceCase, group: GroupView, root: int, actual: torch.Tensor
+    ) -> None:
         result = self.result(len(group.members))
         # A product over many ranks is rounded, in an order that the backend chooses.
         tolerance = result * case.precision if result > _LARGEST_EXACT_FLOAT32 else None
@@ -53,15 +55,15 @@ MIN = Reduction(dist.ReduceOp.MIN, 1010, 1, lambda members: 1)
 MAX = Reduction(dist.ReduceOp.MAX, -1, 10, lambda members: 10)
 
 
-def _blanks(group: Group, side: int) -> list[torch.Tensor]:
+def _blanks(group: GroupView, side: int) -> list[torch.Tensor]:
     return [group.cube(side, -1) for _ in group.members]
 
 
-def _one_for_each_member(group: Group, side: int) -> list[torch.Tensor]:
+def _one_for_each_member(group: GroupView, side: int) -> list[torch.Tensor]:
     return [group.cube(side, member) for member in group.members]
 
 
-def broadcast(case: ConformanceCase, group: Group) -> None:
+def broadcast(case: ConformanceCase, group: GroupView) -> None:
     for dtype, value in _BROADCAST_VALUES.items():
         blank = -1 if dtype.is_signed else 255
         for root in group.members:
@@ -72,7 +74,7 @@ def broadcast(case: ConformanceCase, group: Group) -> None:
             )
 
 
-def reduce(case: ConformanceCase, group: Group, reduction: Reduction) -> None:
+def reduce(case: ConformanceCase, group: GroupView, reduction: Reduction) -> None:
     for root in group.members:
         tensor = reduction.input(group, root)
         dist.reduce(tensor, root, reduction.op, group=group.handle)
@@ -80,14 +82,14 @@ def reduce(case: ConformanceCase, group: Group, reduction: Reduction) -> None:
             reduction.verify(case, group, root, tensor)
 
 
-def all_reduce(case: ConformanceCase, group: Group, reduction: Reduction) -> None:
+def all_reduce(case: ConformanceCase, group: GroupView, reduction: Reduction) -> None:
     for root in group.members:
         tensor = reduction.input(group, root)
         dist.all_reduce(tensor, reduction.op, group=group.handle)
         reduction.verify(case, group, root, tensor)
 
 
-def scatter(case: ConformanceCase, group: Group) -> None:
+def scatter(case: ConformanceCase, group: GroupView) -> None:
     for root in group.members:
         parts = _one_for_each_member(group, root + 1) if group.rank == root else []
         received = group.cube(root + 1, -1)
@@ -95,7 +97,7 @@ def scatter(case: ConformanceCase, group: Group) -> None:
         case.assertEqual(received, group.cube(root + 1, group.rank), f"the part from root {root}")
 
 
-def gather(case: ConformanceCase, group: Group) -> None:
+def gather(case: ConformanceCase, group: GroupView) -> None:
     for root in group.members:
         slots = _blanks(group, root + 1) if group.rank == root else []
         dist.gather(group.cube(root + 1, group.rank), slots, root, group=group.handle)
@@ -103,7 +105,7 @@ def gather(case: ConformanceCase, group: Group) -> None:
             case.assertEqual(slots, _one_for_each_member(group, root + 1), f"slots of root {root}")
 
 
-def all_gather(case: ConformanceCase, group: Group) -> None:
+def all_gather(case: ConformanceCase, group: GroupView) -> None:
     for root in group.members:
         slots = _blanks(group, root + 1)
         dist.all_gather(slots, group.cube(root + 1, group.rank), group=group.handle)
@@ -115,17 +117,17 @@ def _copy_first_to_rest(tensors: list[torch.Tensor]) -> None:
         tensor.copy_(tensors[0])
 
 
-def _summed_into_first(group: Group, root: int) -> list[torch.Tensor]:
+def _summed_into_first(group: GroupView, root: int) -> list[torch.Tensor]:
     tensors = [SUM.input(group, root) for _ in range(_TENSORS_PER_RANK)]
     tensors[0].add_(sum(tensors[1:]))
     return tensors
 
 
-def _sum_of_several(group: Group, root: int) -> torch.Tensor:
+def _sum_of_several(group: GroupView, root: int) -> torch.Tensor:
     return group.cube(root + 1, _TENSORS_PER_RANK * SUM.result(len(group.members)))
 
 
-def broadcast_several(case: ConformanceCase, group: Group) -> None:
+def broadcast_several(case: ConformanceCase, group: GroupView) -> None:
     for root in group.members:
         expected = group.cube(root + 1, root + 1)
         tensors = [group.cube(root + 1, -1) for _ in range(_TENSORS_PER_RANK)]
@@ -136,7 +138,7 @@ def broadcast_several(case: ConformanceCase, group: Group) -> None:
         case.assertEqual(tensors, [expected] * _TENSORS_PER_RANK, f"from root {root}")
 
 
-def all_reduce_several(case: ConformanceCase, group: Group) -> None:
+def all_reduce_several(case: ConformanceCase, group: GroupView) -> None:
     for root in group.members:
         tensors = _summed_into_first(group, root)
         dist.all_reduce(tensors[0], group=group.handle)
@@ -145,7 +147,7 @@ def all_reduce_several(case: ConformanceCase, group: Group) -> None:
         case.assertEqual(tensors, expected, f"SUM with root {root}")
 
 
-def reduce_several(case: ConformanceCase, group: Group) -> None:
+def reduce_several(case: ConformanceCase, group: GroupView) -> None:
     for root in group.members:
         total = _summed_into_first(group, root)[0]
         dist.reduce(total, root, group=group.handle)
@@ -153,7 +155,7 @@ def reduce_several(case: ConformanceCase, group: Group) -> None:
             case.assertEqual(total, _sum_of_several(group, root), f"SUM with root {root}")
 
 
-def all_gather_several(case: ConformanceCase, group: Group) -> None:
+def all_gather_several(case: ConformanceCase, group: GroupView) -> None:
     def stack_of(member: int, side: int) -> torch.Tensor:
         values = range(member * _TENSORS_PER_RANK, (member + 1) * _TENSORS_PER_RANK)
         return torch.stack([group.cube(side, value) for value in values])

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from disttest._diagnosis.history import RECENT_CALLS, CallHistory
-from disttest._diagnosis.matching import Aspect
-from disttest._protocol.calls import Call, Family, Group
-from disttest._protocol.journal import SOURCE_BITS, Entry, Journal, create_memory
+from disttest._trace.calls import Call, Family, Group
+from disttest._trace.history import RECENT_CALLS, CallHistory
+from disttest._trace.journal import SOURCE_BITS, Entry, Journal, create_memory
+from disttest._trace.matching import Aspect
 
 WORLD = Group("0", (0, 1, 2), "gloo", is_default=True)
 REDUCE = Call("all_reduce", Family.ALL_REDUCE, WORLD, counts=(4,), shapes=((4,),))

@@ -6,14 +6,14 @@ import signal
 
 import pytest
 
-from disttest._controller.step import Stage, Step, Surroundings
 from disttest._diagnosis import causes
-from disttest._diagnosis.history import CallHistory
 from disttest._diagnosis.judge import judge
-from disttest._diagnosis.matching import Matching
-from disttest._diagnosis.records import Death, RankRecord, Rules
+from disttest._evidence.records import Death, RankRecord, Rules
+from disttest._gang.step import Stage, Step, StepContext
 from disttest._protocol import commands, events
 from disttest._report.descriptions import headline
+from disttest._trace.history import CallHistory
+from disttest._trace.matching import Matching
 
 RULES = Rules(timeout=20)
 XFAIL = events.ExpectsFailure("known", frozenset({"KeyError"}))
@@ -104,8 +104,8 @@ class World:
         pass
 
     def step(self, members, rules=RULES):
-        outside = Surroundings(lambda: self.now, lambda: self.interruption, self, lambda *_: None)
-        return Step(members, CallHistory(len(members)), rules, outside)
+        context = StepContext(lambda: self.now, lambda: self.interruption, self, lambda *_: None)
+        return Step(members, CallHistory(len(members)), rules, context)
 
 
 def play(names, chance, interrupt_at=None):

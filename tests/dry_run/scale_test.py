@@ -3,14 +3,15 @@
 import pickle
 import tracemalloc
 
-from disttest._diagnosis.dry_run.schedules import Schedules
-from disttest._diagnosis.dry_run.verdict import judge_played
-from disttest._diagnosis.records import RankRecord, Rules
+from disttest._dry_run.messages import Mark, Program, Trace
+from disttest._dry_run.schedules import Schedules
+from disttest._dry_run.verdict import judge_played
+from disttest._evidence import tables
+from disttest._evidence.records import RankRecord, Rules
 from disttest._protocol import events
-from disttest._protocol.calls import Call, Family, Group, Site
-from disttest._protocol.dry_run import Mark, Program, Trace
-from disttest._report import page, tables
+from disttest._report import page
 from disttest._report.descriptions import headline
+from disttest._trace.calls import Call, Family, Group, Site
 
 WIDTH = 8
 CALL = Call("all_reduce", Family.ALL_REDUCE, None, Site("train.py", 7), counts=(4,))
@@ -44,7 +45,7 @@ def test_one_rank_of_the_largest_world_is_found():
 
 
 def test_memory_does_not_grow_with_the_calls_that_ranks_share(monkeypatch):
-    monkeypatch.setattr("disttest._diagnosis.dry_run.play._CALLS_KEPT", 0)
+    monkeypatch.setattr("disttest._dry_run.play._CALLS_KEPT", 0)
 
     def peak(steps):
         tracemalloc.start()

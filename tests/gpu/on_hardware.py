@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from disttest._evidence.wording import table
 from disttest._platform.gpu import devices
-from disttest._report.wording import table
 from tests.support.broken_examples import EXPECTED
 from tests.support.runs import ROOT, Case, read_junit, user_environment
 

@@ -3,13 +3,13 @@
 import pytest
 
 from disttest._diagnosis import deadlock
-from disttest._diagnosis.history import CallHistory
 from disttest._diagnosis.judge import judge
-from disttest._diagnosis.records import Deadlocked, RankRecord, Rules
+from disttest._evidence.records import Deadlocked, RankRecord, Rules
 from disttest._protocol import events
-from disttest._protocol.calls import Call, Family, Group, Site
-from disttest._protocol.journal import Entry, Journal, create_memory
 from disttest._report.descriptions import headline
+from disttest._trace.calls import Call, Family, Group, Site
+from disttest._trace.history import CallHistory
+from disttest._trace.journal import Entry, Journal, create_memory
 
 WORLD = Group("0", (0, 1), "nccl", is_default=True)
 OTHER = Group("1", (0, 1), "nccl")

@@ -17,10 +17,10 @@ def test_fails(number):
     raise KeyError
 
 def test_after_the_failures(world):
-    from disttest._platform.imports.shelf import SHELF
+    from disttest._platform.imports.inherited import INHERITED
 
-    assert {"transformers", "lightning_fabric", "accelerate"} <= SHELF.packages.keys()
-    assert SHELF.packages["transformers"].refusals.read() == {}
+    assert {"transformers", "lightning_fabric", "accelerate"} <= INHERITED.packages.keys()
+    assert INHERITED.packages["transformers"].refusals.read() == {}
     assert rank_zero_only.rank == world.rank
     assert accelerate.Accelerator(cpu=True).process_index == world.rank
     assert huggingface_hub.constants.HF_HOME == "/from/the/conftest"

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import disttest
-from disttest._config.job import Job, JobError, first_host
-from disttest._protocol import host_link
+from disttest._hosts import host_link
+from disttest._hosts.job import Job, JobError, first_host
 from tests.support.libraries import Site
 from tests.support.runs import PATIENCE, run_module, user_environment
 

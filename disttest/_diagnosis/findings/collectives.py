@@ -7,12 +7,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 from disttest import errors
-from disttest._diagnosis import causes, rows
-from disttest._diagnosis.branches import conditions_around
-from disttest._diagnosis.matching import Aspect, IssuedCall, MatchedCalls, Matching
-from disttest._diagnosis.records import RankRecord
-from disttest._protocol.calls import Call, Family
+from disttest._diagnosis import causes
+from disttest._evidence import rows
+from disttest._evidence.branches import conditions_around
+from disttest._evidence.records import RankRecord
 from disttest._protocol.events import Origin
+from disttest._trace.calls import Call, Family
+from disttest._trace.matching import Aspect, IssuedCall, MatchedCalls, Matching
 
 _Side = list[IssuedCall]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from disttest._diagnosis import causes
-from disttest._diagnosis.records import RankRecord
+from disttest._evidence.records import RankRecord
 from disttest._platform import frames
 from disttest._protocol import events
 from disttest._protocol.commands import NodeKey

@@ -8,11 +8,12 @@ import signal
 from collections.abc import Iterator, Sequence
 
 from disttest import errors
-from disttest._diagnosis import causes, stacks
-from disttest._diagnosis.matching import Matching
-from disttest._diagnosis.records import RankRecord, Rules
+from disttest._diagnosis import causes
+from disttest._evidence import stacks
+from disttest._evidence.records import RankRecord, Rules
 from disttest._platform import processes
 from disttest._protocol import events
+from disttest._trace.matching import Matching
 
 _OVERFLOWED_BUFFER = "op.preamble.length <= op.nbytes"
 _UNEXPECTED_PASSES = ("[XPASS(strict)]", "Unexpected success")
@@ -81,14 +82,14 @@ def late_deaths(records: Sequence[RankRecord], rules: Rules) -> Iterator[causes.
         )
 
 
-def silences(records: Sequence[RankRecord], rules: Rules) -> Iterator[causes.Cause]:
+def missing_results(records: Sequence[RankRecord], rules: Rules) -> Iterator[causes.Cause]:
     """The guard of the promise: whatever else went unseen, a rank that says nothing is no pass."""
     for record in records:
         left_as_allowed = record.death is not None and rules.allows_exit(record.death.code)
         has_said_so = left_as_allowed or record.finished
         if record.takes_part and not (has_said_so or record.struck_on_purpose):
             error = errors.ProcessFailure(record.rank, rules.activity, "gave no result")
-            yield causes.Silence((record.rank,), None, error=error)
+            yield causes.NoResult((record.rank,), None, error=error)
     expected = rules.expected_exit_code
     if expected and not rules.ends_gang and records[0].exit_code != expected:
         yield causes.MissingExit((0,), None, expected)

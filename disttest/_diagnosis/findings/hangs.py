@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from disttest import errors
 from disttest._diagnosis import causes, deadlock
-from disttest._diagnosis.matching import Matching
-from disttest._diagnosis.records import Deadlocked, Halt, Interrupted, RankRecord, Rules
-from disttest._diagnosis.rows import Row
-from disttest._diagnosis.waits import Waits
+from disttest._evidence.records import Deadlocked, Halt, Interrupted, RankRecord, Rules
+from disttest._evidence.rows import Row
+from disttest._evidence.waits import Waits
 from disttest._protocol.events import Origin, ThreadView
+from disttest._trace.matching import Matching
 
 
 def halted(

@@ -5,10 +5,12 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
-from disttest._diagnosis import causes, rows, streams
-from disttest._diagnosis.matching import MatchedCalls, Matching
-from disttest._diagnosis.records import RankRecord
-from disttest._protocol.calls import NCCL, NCCL_SIM
+from disttest._diagnosis import causes
+from disttest._evidence import rows
+from disttest._evidence.records import RankRecord
+from disttest._trace import streams
+from disttest._trace.calls import NCCL, NCCL_SIM
+from disttest._trace.matching import MatchedCalls, Matching
 
 
 def crossed_tags(records: Sequence[RankRecord], matching: Matching) -> causes.CrossedTags | None:

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from disttest._diagnosis import causes, rows
-from disttest._diagnosis.matching import MatchedCalls, Matching
-from disttest._diagnosis.records import RankRecord
-from disttest._protocol.calls import Chain
+from disttest._diagnosis import causes
+from disttest._evidence import rows
+from disttest._evidence.records import RankRecord
+from disttest._trace.calls import Chain
+from disttest._trace.matching import MatchedCalls, Matching
 
 _MOST_EXTRA_CALLS = 8
 

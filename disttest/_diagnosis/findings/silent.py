@@ -5,11 +5,12 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator, Sequence
 
-from disttest._diagnosis import branches, causes, rows
-from disttest._diagnosis.matching import MatchedCalls, Matching
-from disttest._diagnosis.records import RankRecord
+from disttest._diagnosis import causes
+from disttest._evidence import branches, rows
+from disttest._evidence.records import RankRecord
 from disttest._protocol import events
-from disttest._protocol.calls import Chain, Family, Site
+from disttest._trace.calls import Chain, Family, Site
+from disttest._trace.matching import MatchedCalls, Matching
 
 _REDUCTIONS = (Family.ALL_REDUCE, Family.REDUCE, Family.REDUCE_SCATTER)
 _WITHOUT_DATA = (Family.BARRIER, Family.MONITORED_BARRIER, Family.NEW_GROUP)

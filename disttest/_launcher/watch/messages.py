@@ -40,7 +40,7 @@ class Run:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stop:
+class SendSignal:
     """The order to send a signal to the controller."""
 
     number: int
@@ -54,7 +54,7 @@ class Ended:
 
 
 @dataclasses.dataclass(frozen=True)
-class Hold:
+class HoldImports:
     """The order to have these imported for later runs, and those packages no longer."""
 
     libraries: tuple[LibraryImport, ...]
@@ -62,7 +62,7 @@ class Hold:
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class CaseOutcome:
     """A controller's word on one test."""
 
     nodeid: str
@@ -70,7 +70,7 @@ class Outcome:
 
 
 @dataclasses.dataclass(frozen=True)
-class Result:
+class RunResult:
     """A controller's last word."""
 
     exit_code: int

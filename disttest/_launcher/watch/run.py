@@ -8,10 +8,10 @@ from collections.abc import Generator
 
 import pytest
 
-from disttest._controller.import_times import ImportTimes
+from disttest._gang.import_times import ImportTimes
 from disttest._launcher.watch import messages
+from disttest._platform.imports.inherited import INHERITED
 from disttest._platform.imports.refusals import Refusals
-from disttest._platform.imports.shelf import SHELF
 from disttest._protocol.channel import Channel
 from disttest._protocol.imports import LibraryImport
 from disttest._zygote.client import ZYGOTE
@@ -28,7 +28,7 @@ class WatchedRun:
         self._channel = channel
         self._refusals = refusals
         self._refused_before = refusals.read().keys()
-        self._held = {name for name, package in SHELF.packages.items() if package.can_hide}
+        self._held = {name for name, package in INHERITED.packages.items() if package.can_hide}
         self._times = ImportTimes.of(config)
         self._failing: set[str] = set()
         self._is_void = False
@@ -40,9 +40,9 @@ class WatchedRun:
         for order in (*zygote.libraries.values(), *map(LibraryImport, zygote.imported)):
             libraries.setdefault(order.module, order)
         asked = (order.package for order in libraries.values())
-        unused = frozenset(self._held.difference(SHELF.taken, self._times.taken, asked))
+        unused = frozenset(self._held.difference(INHERITED.taken, self._times.taken, asked))
         self._channel.send(
-            messages.Result(exit_code, tuple(libraries.values()), unused, self._unsuited())
+            messages.RunResult(exit_code, tuple(libraries.values()), unused, self._unsuited())
         )
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -64,14 +64,14 @@ class WatchedRun:
         if report.when == "teardown" and not self._is_void:
             has_failed = nodeid in self._failing
             if has_failed != (nodeid in self._failed):
-                self._channel.send(messages.Outcome(nodeid, has_failed))
+                self._channel.send(messages.CaseOutcome(nodeid, has_failed))
 
     def _unsuited(self) -> tuple[str, ...]:
         reasons = self._refusals.read().items()
         return tuple(f"{name} {why}" for name, why in reasons if name not in self._refused_before)
 
     def _check_libraries(self) -> None:
-        if not self._is_void and SHELF.packages and self._unsuited():
+        if not self._is_void and INHERITED.packages and self._unsuited():
             self._give_up()
 
     def _give_up(self) -> None:

@@ -21,15 +21,15 @@ from disttest._launcher.watch.run import WatchedRun
 from disttest._launcher.watch.sources import SourceFinder
 from disttest._platform import ownership, processes
 from disttest._platform.imports import lookup
+from disttest._platform.imports.inherited import INHERITED
 from disttest._platform.imports.refusals import Refusals
-from disttest._platform.imports.shelf import SHELF
 from disttest._platform.scratch import Scratch
 from disttest._protocol.channel import Channel
-from disttest._rank.birth import Birth
+from disttest._rank.startup import RankStartup
 from disttest._zygote.fork_point import ForkPoint
-from disttest._zygote.holder import Born
+from disttest._zygote.holder import ChildStarted
 from disttest._zygote.holders import Holders
-from disttest._zygote.parenthood import Parenthood, restore_signals
+from disttest._zygote.subreaper import Subreaper, restore_signals
 
 # Or each controller would import them.
 _NEEDED_BY_EVERY_RUN = ("disttest._controller.scheduler", "disttest._controller.runner")
@@ -50,11 +50,11 @@ class Server:
             importlib.import_module(name)
         ForkPoint(self._serve, on_end=self._end_run).run_pytest(list(args))
 
-    def _serve(self, config: pytest.Config) -> Birth | None:
-        """Returns None in each controller, and a Birth in each rank."""
+    def _serve(self, config: pytest.Config) -> RankStartup | None:
+        """Returns None in each controller, and a RankStartup in each rank."""
         self._scratch = scratch = Scratch.create()
         self._run_scratch = messages.run_scratch(scratch)
-        self._parenthood = Parenthood()
+        self._subreaper = Subreaper()
         self._refusals = Refusals.in_scratch(scratch.root)
         self._holders = Holders(self._refusals, self._channel, self._leave, knows_ranks=False)
         server = os.getpid()
@@ -62,7 +62,7 @@ class Server:
             self._channel.send(messages.Holding(_files_read(config)))
             self._channel.send(messages.Started(scratch.root, _test_paths(config), config.rootpath))
             self._loop()
-        except Born as born:
+        except ChildStarted as born:
             assert isinstance(born.message, messages.Run)
             return self._become_controller(config, born.message, Channel(born.fds[0]))
         finally:
@@ -74,7 +74,7 @@ class Server:
 
     def _loop(self) -> None:
         while not self._channel.at_end:
-            for pid, code in self._parenthood.wait([self._channel, *self._holders.channels]):
+            for pid, code in self._subreaper.wait([self._channel, *self._holders.channels]):
                 if pid == self._controller:
                     self._controller = None
                     self._holders.end_other_descendants()
@@ -95,9 +95,9 @@ class Server:
                 (self._run_scratch.root / "tmp").mkdir(parents=True)
                 self._controller = self._holders.fork(order, fds, {})
                 os.close(fds[0])
-            case messages.Stop(number) if self._controller is not None:
+            case messages.SendSignal(number) if self._controller is not None:
                 os.kill(self._controller, number)
-            case messages.Hold(libraries, dropped):
+            case messages.HoldImports(libraries, dropped):
                 if dropped:
                     self._holders.drop(set(dropped))
                 for library in libraries:
@@ -106,20 +106,20 @@ class Server:
                 self._holders.advance()
 
     def _leave(self) -> None:
-        self._parenthood.leave()
+        self._subreaper.leave()
         self._channel.close()
 
     def _become_controller(
         self, config: pytest.Config, order: messages.Run, channel: Channel
-    ) -> Birth | None:
+    ) -> RankStartup | None:
         restore_signals()
         importlib.invalidate_caches()
-        SHELF.seconds.clear()  # An earlier run has paid for them.
+        INHERITED.seconds.clear()  # An earlier run has paid for them.
         self._sources.begin_run(messages.source_list(self._scratch.root), order.began_ns)
         bazel = BazelEnvironment.read()
-        if birth := split.split(config, self._run_scratch, bazel, time.monotonic()):
+        if startup := split.split(config, self._run_scratch, bazel, time.monotonic()):
             channel.close()
-            return birth
+            return startup
         self._run = WatchedRun(config, order, channel, self._refusals)
         self._run_process = os.getpid()
         config.pluginmanager.register(self._run)

@@ -13,7 +13,7 @@ import time
 
 from disttest._config.bazel import BazelEnvironment
 from disttest._config.options import PLUGIN_PREFIX
-from disttest._job import membership
+from disttest._hosts import membership
 from disttest._launcher.arguments import Arguments, BadArgument
 from disttest._launcher.watch import messages, server_start
 from disttest._launcher.watch.changes import Changes
@@ -28,7 +28,7 @@ _GRACE_SECONDS = 4.0
 _TICK = 0.1
 
 
-class Stage(enum.Enum):
+class Phase(enum.Enum):
     """What the supervisor is waiting for."""
 
     STARTING = enum.auto()
@@ -60,11 +60,11 @@ class Supervisor:
         self._arguments = arguments
         self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._changes = Changes(self._wake_write, arguments.for_pytest, bazel.workspace_dir)
-        self._stage = Stage.IDLE
+        self._stage = Phase.IDLE
         self._server: tuple[subprocess.Popen[bytes], Channel] | None = None
         self._scratch: Scratch | None = None
         self._run: Channel | None = None
-        self._result: messages.Result | None = None
+        self._result: messages.RunResult | None = None
         self._deadline = 0.0
         self._must_run = self._must_restart = True
         self._stop_signal: int | None = None
@@ -79,7 +79,7 @@ class Supervisor:
             if signal.getsignal(number) is not signal.SIG_IGN:
                 signal.signal(number, lambda number, _: setattr(self, "_stop_signal", number))
         try:
-            while self._stop_signal is None or self._stage in (Stage.RUNNING, Stage.STOPPING):
+            while self._stop_signal is None or self._stage in (Phase.RUNNING, Phase.STOPPING):
                 self._advance()
                 self._wait()
         finally:
@@ -88,31 +88,31 @@ class Supervisor:
         return INTERRUPTED
 
     def _advance(self) -> None:
-        if self._stage is Stage.RUNNING and (self._must_run or self._stop_signal):
-            self._stage, self._deadline = Stage.STOPPING, time.monotonic() + _GRACE_SECONDS
-            self._send(messages.Stop(self._stop_signal or messages.START_OVER_SIGNAL))
-        elif self._stage is Stage.STOPPING and time.monotonic() > self._deadline:
-            self._send(messages.Stop(signal.SIGKILL))
-        elif self._stage is Stage.IDLE and self._must_run:
+        if self._stage is Phase.RUNNING and (self._must_run or self._stop_signal):
+            self._stage, self._deadline = Phase.STOPPING, time.monotonic() + _GRACE_SECONDS
+            self._send(messages.SendSignal(self._stop_signal or messages.START_OVER_SIGNAL))
+        elif self._stage is Phase.STOPPING and time.monotonic() > self._deadline:
+            self._send(messages.SendSignal(signal.SIGKILL))
+        elif self._stage is Phase.IDLE and self._must_run:
             # An event may be late, but a run must never begin with stale imports.
             self._note(*self._changes.take(is_running=False, everywhere=True))
             if self._must_restart or self._server is None:
                 self._start_server()
             else:
                 self._start_run()
-        elif self._stage is Stage.STARTING and self._must_restart:
+        elif self._stage is Phase.STARTING and self._must_restart:
             self._start_server()
 
     def _wait(self) -> None:
         channels = (self._run, self._server and self._server[1])
         fds = [self._wake_read, *(each.fileno() for each in channels if each and not each.at_end)]
-        is_idle = self._stage is Stage.IDLE and not self._must_run
+        is_idle = self._stage is Phase.IDLE and not self._must_run
         descriptors.readable(fds, None if is_idle else _TICK)
         with contextlib.suppress(BlockingIOError):
             os.read(self._wake_read, 4096)
         self._read_run()
         self._read_server()
-        is_running = self._stage in (Stage.RUNNING, Stage.STOPPING)
+        is_running = self._stage in (Phase.RUNNING, Phase.STOPPING)
         self._note(*self._changes.take(is_running))
 
     def _note(self, changed: list[str], held: list[str]) -> None:
@@ -121,16 +121,16 @@ class Supervisor:
         if held and not self._must_restart:
             self._say(f"{_listed(held)} changed, and is read only at the start: restarting")
         elif changed and not self._must_run:
-            again = "running again" if self._stage is Stage.IDLE else "starting over"
+            again = "running again" if self._stage is Phase.IDLE else "starting over"
             self._say(f"{_listed(changed)} changed: {again}")
         self._must_run |= bool(changed or held)
-        self._must_restart |= bool(held or (changed and self._stage is Stage.STARTING))
+        self._must_restart |= bool(held or (changed and self._stage is Phase.STARTING))
 
     def _read_run(self) -> None:
         for message in self._run.drain() if self._run else ():
-            if isinstance(message, messages.Result):
+            if isinstance(message, messages.RunResult):
                 self._result = message
-            elif isinstance(message, messages.Outcome):
+            elif isinstance(message, messages.CaseOutcome):
                 (self._failed.add if message.has_failed else self._failed.discard)(message.nodeid)
 
     def _read_server(self) -> None:
@@ -142,12 +142,12 @@ class Supervisor:
                 case messages.Holding(files):
                     self._changes.hold(files)
                 case messages.Started():
-                    self._scratch, self._stage = Scratch(message.scratch), Stage.IDLE
+                    self._scratch, self._stage = Scratch(message.scratch), Phase.IDLE
                     self._changes.server_started(message)
                 case messages.Ended(code):
                     self._conclude(code)
         if channel.at_end:
-            was_starting = self._stage is Stage.STARTING
+            was_starting = self._stage is Phase.STARTING
             self._end_server()
             self._changes.server_lost()
             if self._stop_signal is None:
@@ -159,20 +159,20 @@ class Supervisor:
         self._end_server()
         self._changes.server_starting()
         self._server = server_start.start(self._arguments)
-        self._stage, self._must_restart, self._held = Stage.STARTING, False, {}
+        self._stage, self._must_restart, self._held = Phase.STARTING, False, {}
 
     def _start_run(self) -> None:
         self._run, far = Channel.pair()
         began_ns = self._changes.run_starting()
         self._send(messages.Run(frozenset(self._failed), began_ns), far)
         os.close(far)
-        self._stage, self._must_run, self._result = Stage.RUNNING, False, None
+        self._stage, self._must_run, self._result = Phase.RUNNING, False, None
 
     def _conclude(self, exit_code: int) -> None:
         self._read_run()
         self._close_run()
         self._note(*self._changes.run_ended())
-        self._stage, result = Stage.IDLE, self._result
+        self._stage, result = Phase.IDLE, self._result
         if self._stop_signal is not None:
             return
         if result is not None:
@@ -186,7 +186,7 @@ class Supervisor:
             verdict = "passed" if result and result.exit_code == 0 else "did not pass"
             self._say(f"the run {verdict}. Waiting for changes; Ctrl-C ends")
 
-    def _update_imports(self, result: messages.Result) -> None:
+    def _update_imports(self, result: messages.RunResult) -> None:
         for reason in result.unsuited:
             self._say(f"{reason}, and so cannot be held imported: starting over")
         # What a library has done to torch stays, and may be all that makes the tests pass.
@@ -199,7 +199,7 @@ class Supervisor:
         self._held.update((each.module, each) for each in new)
         self._must_run |= bool(dropped or result.unsuited)
         if new or dropped:
-            self._send(messages.Hold(tuple(new), unused if dropped else frozenset()))
+            self._send(messages.HoldImports(tuple(new), unused if dropped else frozenset()))
 
     def _send(self, message: object, *fds: int) -> None:
         assert self._server is not None
@@ -221,10 +221,10 @@ class Supervisor:
         if self._scratch is not None:
             messages.run_scratch(self._scratch).remove()
             self._scratch.remove()
-        self._server, self._scratch, self._stage = None, None, Stage.IDLE
+        self._server, self._scratch, self._stage = None, None, Phase.IDLE
 
     def _say(self, text: str) -> None:
-        gap = "\n" if self._stage is Stage.RUNNING else ""
+        gap = "\n" if self._stage is Phase.RUNNING else ""
         try:
             os.write(1, f"{gap}disttest: {text}\n".encode(sys.stdout.encoding, "backslashreplace"))
         except OSError:  # Nothing reads the output any more.

@@ -1,4 +1,4 @@
-"""Imports a library for the shelf, and records what that import depends on and does."""
+"""Imports a library for forks to inherit, and records what that import depends on and does."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from disttest._config import environment
 from disttest._platform import ownership
 from disttest._platform.imports import lookup, variables
 from disttest._platform.imports.hazards import ProcessState
+from disttest._platform.imports.inherited import INHERITED
 from disttest._platform.imports.package import Package, Read, is_rank_variable, variable_names
 from disttest._platform.imports.refusals import Refusals
-from disttest._platform.imports.shelf import SHELF
 from disttest._protocol.imports import LibraryImport
 
 # disttest sets it during the import, so that asking for GPUs does not start CUDA.
@@ -32,7 +32,7 @@ _OWN_VARIABLE = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _turns = itertools.count()
 
 
-class Recorder(variables.Listener):
+class ImportRecorder(variables.Listener):
     """The maker of a process's library imports."""
 
     def __init__(
@@ -67,12 +67,12 @@ class Recorder(variables.Listener):
         state, start, before = ProcessState(), perf_counter(), set(sys.modules)
         self._package(order.package)
         try:
-            with self._surroundings(), self._listening():
+            with self._context(), self._listening():
                 importlib.import_module(order.module)
         except BaseException as error:
             if not isinstance(error, ModuleNotFoundError) or error.name != order.module:
                 self._on_hazard(f"raises {type(error).__name__} outside a rank")
-        SHELF.seconds[order.package] += perf_counter() - start
+        INHERITED.seconds[order.package] += perf_counter() - start
         self._link_packages()
         for name in sys.modules.keys() - before:
             if (file := lookup.file_of(sys.modules[name])) and ownership.is_user(file):
@@ -117,7 +117,7 @@ class Recorder(variables.Listener):
             self._culprit().writes[name] = value
             return
         self._set_by_torch.add(name)  # Its caches, which it works out again if they are not set.
-        for package in SHELF.packages.values():
+        for package in INHERITED.packages.values():
             package.reads -= {each for each in package.reads if each.name == name}
 
     def listed(self, names: list[str]) -> None:
@@ -125,19 +125,19 @@ class Recorder(variables.Listener):
         self._culprit().listed[prefix] = variable_names(names, prefix)
 
     def _package(self, name: str) -> Package:
-        if name not in SHELF.packages:
+        if name not in INHERITED.packages:
             can_hide = name not in sys.modules and name not in sys.stdlib_module_names
-            SHELF.packages[name] = Package(name, self._refusals, self._turn, can_hide)
-        return SHELF.packages[name]
+            INHERITED.packages[name] = Package(name, self._refusals, self._turn, can_hide)
+        return INHERITED.packages[name]
 
     def _culprit(self) -> Package:
         """The innermost library that is being imported."""
-        running = (SHELF.packages.get(name) for name in _running_packages())
+        running = (INHERITED.packages.get(name) for name in _running_packages())
         libraries = (each for each in running if each is not None and each.can_hide)
-        return next(libraries, SHELF.packages[self._order.package])
+        return next(libraries, INHERITED.packages[self._order.package])
 
     def _link_packages(self) -> None:
-        packages, staying = SHELF.packages, []
+        packages, staying = INHERITED.packages, []
         for name in packages.keys() & self._searched:
             if name not in sys.modules:
                 del packages[name]
@@ -157,9 +157,9 @@ class Recorder(variables.Listener):
                 staying.extend(packages[name].needs)
 
     @contextlib.contextmanager
-    def _surroundings(self) -> Iterator[None]:
+    def _context(self) -> Iterator[None]:
         own_variables, own_path = dict(os.environ), list(sys.path)
-        for package in SHELF.packages.values():
+        for package in INHERITED.packages.values():
             variables.apply(package.writes)
         os.environ.update(self._rank_variables or {})
         changes = self._order.changes.items()
@@ -226,7 +226,7 @@ class Recorder(variables.Listener):
 def _running_packages() -> Iterator[str]:
     """Those whose modules are being run, innermost first."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not Recorder.run.__code__:
+    while frame is not None and frame.f_code is not ImportRecorder.run.__code__:
         if frame.f_code.co_name == "<module>" and frame.f_globals.get("__spec__") is not None:
             yield lookup.package_of(frame.f_globals["__spec__"].name)
         frame = frame.f_back

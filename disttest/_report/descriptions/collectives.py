@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from disttest._diagnosis import causes
-from disttest._diagnosis.matching import Aspect
 from disttest._diagnosis.verdict import Verdict
-from disttest._protocol.calls import Call, Family, Splits
-from disttest._report import tables, wording
+from disttest._evidence import tables, wording
 from disttest._report.descriptions.description import SAME_ORDER, Description, describe
+from disttest._trace.calls import Call, Family, Splits
+from disttest._trace.matching import Aspect
 
 _ASPECT_NAMES = {
     Aspect.FAMILY: "operation",

@@ -7,10 +7,10 @@ import functools
 from collections.abc import Sequence
 
 from disttest._diagnosis.causes import Cause
-from disttest._diagnosis.rows import Row
 from disttest._diagnosis.verdict import Verdict
+from disttest._evidence import wording
+from disttest._evidence.rows import Row
 from disttest._protocol.events import SerializedReport
-from disttest._report import wording
 
 SAME_ORDER = "Make every member of a group call the same collectives, in the same order"
 _LONGEST_SUMMARY = 500

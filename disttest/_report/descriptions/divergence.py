@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from disttest._diagnosis import causes
 from disttest._diagnosis.verdict import Verdict
-from disttest._report import wording
+from disttest._evidence import wording
 from disttest._report.descriptions.description import Description, describe
 
 _MOST_NAMES = 3

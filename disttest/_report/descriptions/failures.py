@@ -8,8 +8,9 @@ import signal
 from disttest import errors
 from disttest._diagnosis import causes
 from disttest._diagnosis.verdict import Verdict
+from disttest._evidence import wording
 from disttest._platform import processes
-from disttest._report import tracebacks, wording
+from disttest._report import tracebacks
 from disttest._report.descriptions.description import Description, describe
 
 _GLOO_ALONE = (
@@ -74,7 +75,7 @@ def _rejected_report(cause: causes.RejectedReport, verdict: Verdict) -> Descript
 
 
 @describe.register
-def _silence(cause: causes.Silence, verdict: Verdict) -> Description:
+def _silence(cause: causes.NoResult, verdict: Verdict) -> Description:
     return Description("ProcessFailure", f"gave no result for {verdict.rules.activity}")
 
 

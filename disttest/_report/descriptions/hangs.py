@@ -6,14 +6,15 @@ import collections
 from collections.abc import Iterator, Sequence
 
 from disttest._diagnosis import causes
-from disttest._diagnosis.records import RankRecord
-from disttest._diagnosis.rows import Row
 from disttest._diagnosis.verdict import Verdict
-from disttest._protocol.calls import Family
+from disttest._evidence import tables, wording
+from disttest._evidence.records import RankRecord
+from disttest._evidence.rows import Row
 from disttest._protocol.events import Activity
-from disttest._report import tables, tracebacks, wording
+from disttest._report import tracebacks
 from disttest._report.descriptions import nccl
 from disttest._report.descriptions.description import SAME_ORDER, Description, describe
+from disttest._trace.calls import Family
 
 _MOST_THREADS = 3
 _ADVICE_BY_FAMILY = {
@@ -33,9 +34,9 @@ def _deadlock(cause: causes.Deadlock, verdict: Verdict) -> Description:
 @describe.register
 def _timeout(cause: causes.Timeout, verdict: Verdict) -> Description:
     rules, blamed = verdict.rules, cause.blamed
-    doing = f"was still {tables.phrase(blamed, with_site=False)}"
+    status = f"was still {tables.phrase(blamed, with_site=False)}"
     if not blamed.is_busy:
-        doing = f"{'was' if blamed.call else 'had'} {_with_the_others(blamed, verdict.rows)}"
+        status = f"{'was' if blamed.call else 'had'} {_with_the_others(blamed, verdict.rows)}"
     advice = [f"If it is only slow, raise {rules.timeout_source}"]
     if cause.was_idle:
         advice = ["No rank was computing: find what the stacks above wait for"]
@@ -46,7 +47,7 @@ def _timeout(cause: causes.Timeout, verdict: Verdict) -> Description:
         ]
     return Description(
         "OperationTimeout",
-        f"{rules.activity} passed its timeout of {cause.seconds:g} s; it {doing}",
+        f"{rules.activity} passed its timeout of {cause.seconds:g} s; it {status}",
         [*_open_threads(verdict.records), *_stacks(verdict.records, first=cause.ranks)],
         advice,
     )
@@ -54,8 +55,8 @@ def _timeout(cause: causes.Timeout, verdict: Verdict) -> Description:
 
 @describe.register
 def _interruption(cause: causes.Interruption, verdict: Verdict) -> Description:
-    doing = tables.phrase(cause.blamed, with_site=False)
-    summary = f"{cause.reason} during {verdict.rules.activity}; it was {doing}"
+    status = tables.phrase(cause.blamed, with_site=False)
+    summary = f"{cause.reason} during {verdict.rules.activity}; it was {status}"
     return Description("Interrupted", summary, _stacks(verdict.records, first=cause.ranks))
 
 
@@ -68,10 +69,10 @@ def _slow_teardown(cause: causes.SlowTeardown, verdict: Verdict) -> Description:
 def _late_arrival(cause: causes.LateArrival, verdict: Verdict) -> Description:
     punctual, call = cause.timed_out, cause.call
     has_come = cause.late.call is not None or not cause.late.is_busy
-    doing = "came too late" if has_come and cause.late.site else tables.phrase(cause.late, False)
+    status = "came too late" if has_come and cause.late.site else tables.phrase(cause.late, False)
     return Description(
         "OperationTimeout",
-        f"{doing}, while {wording.ranks(punctual.ranks)} timed out waiting for it in "
+        f"{status}, while {wording.ranks(punctual.ranks)} timed out waiting for it in "
         f"{wording.operation(call)}{wording.at(call.site)}",
         [f"The traceback is that of rank {punctual.ranks[0]}."],
         (f"Find what held up {wording.ranks(cause.ranks)}", SAME_ORDER),

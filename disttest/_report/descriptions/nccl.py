@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from disttest._diagnosis import causes
-from disttest._diagnosis.matching import IssuedCall
 from disttest._diagnosis.verdict import Verdict
-from disttest._protocol.calls import Call
-from disttest._report import wording
+from disttest._evidence import wording
 from disttest._report.descriptions.description import Description, describe
+from disttest._trace.calls import Call
+from disttest._trace.matching import IssuedCall
 
 _MOST_HOLDS = 6
 _UNBATCHED = (

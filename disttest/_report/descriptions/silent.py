@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from disttest._diagnosis import causes
-from disttest._diagnosis.matching import LaidOut
 from disttest._diagnosis.verdict import Verdict
-from disttest._protocol.calls import Subject
-from disttest._report import wording
+from disttest._evidence import wording
 from disttest._report.descriptions.description import SAME_ORDER, Description, describe
+from disttest._trace.calls import ShardedModule
+from disttest._trace.matching import LaidOut
 
 
 @describe.register
@@ -95,7 +95,7 @@ def _wrong_module(cause: causes.WrongModule, verdict: Verdict) -> Description:
     )
 
 
-def _module(subject: Subject) -> str:
+def _module(subject: ShardedModule) -> str:
     return (
         subject.name
         or f"{subject.kind} number {subject.nth_there} of those sharded at {subject.site}"

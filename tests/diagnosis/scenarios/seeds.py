@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from disttest._rank.checks import skew
+from disttest._observer import skew
 
 
 def from_all(value):

@@ -1,1 +1,0 @@
-"""Runs the ranks of a test one after another, each alone."""

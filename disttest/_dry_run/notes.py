@@ -1,0 +1,90 @@
+"""The words for a test that a dry run cannot judge, and the notes under one that it fails."""
+
+from __future__ import annotations
+
+from disttest._diagnosis import causes
+from disttest._diagnosis.verdict import Verdict
+from disttest._dry_run.messages import Limitation, Undecided
+from disttest._evidence import wording
+from disttest._trace.matching import IssuedCall
+
+_ON_GLOO = "Run this test on gloo"
+_LIMITATIONS = {
+    Limitation.VALUE: (
+        "needs a received value",
+        f'{_ON_GLOO}, or put that line under `if world.backend != "dry_run"`',
+    ),
+    Limitation.OBJECT: (
+        "needs a received object",
+        f"{_ON_GLOO}, or have each rank compute the object",
+    ),
+    Limitation.STORE: ("needs what another rank puts in a store, or serves on a port", _ON_GLOO),
+    Limitation.FILE: (
+        "needs a file that another rank may write",
+        f"{_ON_GLOO}; for a rank's own files, use pytest's tmp_path",
+    ),
+    Limitation.FAULT: ("injects a fault, which takes peers that are alive", _ON_GLOO),
+    Limitation.ERROR: ("expects an error that may be a real backend's to raise", _ON_GLOO),
+    Limitation.PIPELINE_SHAPES: (
+        "needs the shapes that its neighbours would send",
+        "Give each PipelineStage its input_args and output_args",
+    ),
+    Limitation.TIMING: (
+        "waits for a call that is never matched in time, but may go on without it: it polls, has "
+        "a short timeout, or waits in another thread",
+        _ON_GLOO,
+    ),
+    Limitation.SAME_AS_ROOT: (
+        "needs the root's order of DDP's buckets, which is not its own",
+        _ON_GLOO,
+    ),
+    Limitation.UNCHECKED_MISMATCH: (
+        "needs the backend's answer to calls that disagree",
+        f"{_ON_GLOO}, or leave out check_collectives=False",
+    ),
+    Limitation.SAME_RANKS: (
+        "makes a default group with other ranks than the launcher's",
+        "Take the rank and the size from RANK and WORLD_SIZE",
+    ),
+    Limitation.HOOKS: (
+        "needs hooks that this torch does not have",
+        "Use a torch that disttest supports",
+    ),
+}
+_FAMILIAR_NAMES = {"_local_scalar_dense": "item", "is_nonzero": "bool"}
+
+
+def undecided(verdict: Verdict) -> str:
+    """Why the test has no verdict. The ranks are named only for the place: none is at fault."""
+    first, ranks = max(verdict.undecided.items(), key=lambda entry: len(entry[1]))
+    need, remedy = _LIMITATIONS[first.need]
+    where = f"on {wording.ranks(ranks)}{wording.at(first.site)}"
+    is_whole = all(record.takes_part for record in verdict.records)
+    so_far = " Up to there no call was at fault." if is_whole else ""
+    return f"dry_run cannot judge this test: {where}, it {need}{_detail(first)}.{so_far} {remedy}"
+
+
+def notes(verdict: Verdict, chosen: IssuedCall | None, outputs_left_out: int) -> list[str]:
+    """For the report of a failure."""
+    found = []
+    if spared := [record.rank for record in verdict.records if not record.takes_part]:
+        found.append(f"the dry run stopped early: {wording.ranks(spared)} never ran")
+    if any(isinstance(cause, causes.Timeout) for cause in verdict.causes):
+        found.append(
+            "in a dry run each rank is alone, so what it waits for from another never comes"
+        )
+    if chosen is not None:
+        found.append(
+            f"the receive from any source of rank {chosen.rank}{wording.at(chosen.call.site)} was "
+            f"given the message of rank {chosen.source}; another order may end otherwise"
+        )
+    if outputs_left_out:
+        found.append(f"the output of {outputs_left_out} more ranks is left out; -s shows all")
+    return found
+
+
+def _detail(undecided: Undecided) -> str:
+    parts = [_FAMILIAR_NAMES.get(undecided.by, undecided.by)]
+    if (source := undecided.source) and undecided.need is Limitation.VALUE:
+        parts.append(f"from the {source.operation}{wording.at(source.site)}")
+    return f" ({', '.join(parts)})" if parts[0] else ""

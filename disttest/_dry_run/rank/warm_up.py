@@ -1,0 +1,52 @@
+"""Does once, before ranks are forked, the work that torch puts off until DTensor's first use."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+
+import torch
+import torch.distributed as dist
+
+from disttest._dry_run.rank.received import effect_of
+from disttest._observer.tensor_uses import EveryOperator
+from disttest._platform import torch_dry_run
+
+_BACKEND = "disttest_warm_up"
+# No mesh of a test's can be equal to one with these names.
+_OUTER, _INNER = "disttest's outer", "disttest's inner"
+
+
+def warm_up() -> None:
+    """Takes a step with a small sharded model, if the tests use DTensor. It may fail."""
+    if "torch.distributed.tensor" not in sys.modules or not torch_dry_run.register_fake(_BACKEND):
+        return
+    hook = sys.excepthook
+    with warnings.catch_warnings(), contextlib.suppress(Exception):
+        warnings.simplefilter("ignore")
+        dist.init_process_group(_BACKEND, store=dist.HashStore(), rank=1, world_size=4)
+        try:
+            # This also fills what torch and `Received` keep about each operator under a mode.
+            with EveryOperator(lambda operator, *_: effect_of(operator)):
+                _step()
+        finally:
+            dist.destroy_process_group()
+    torch_dry_run.forget_sharding_decisions()
+    torch_dry_run.spare_stack_traces()
+    torch_dry_run.share_empty_chunks()
+    sys.excepthook = hook
+
+
+def _step() -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
+
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=(_OUTER, _INNER))
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU(), torch.nn.Linear(4, 4))
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    parallel.parallelize_module(model, mesh[_INNER], plan)
+    fully_shard(model, mesh=mesh[_OUTER])
+    model(torch.ones(2, 4)).sum().backward()
+    torch.optim.AdamW(model.parameters()).step()

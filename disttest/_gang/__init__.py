@@ -1,0 +1,1 @@
+"""The ranks as the controller holds them: their start, each step, and their end."""

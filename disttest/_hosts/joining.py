@@ -1,0 +1,96 @@
+"""How each process but the job's first gets to that one, and leaves with the run's code."""
+
+from __future__ import annotations
+
+import signal
+import socket
+import sys
+import time
+
+from disttest._hosts import host_link, membership, network
+from disttest._hosts.host_link import HostLink
+from disttest._hosts.job import KEY_VARIABLE, PATIENCE_VARIABLE, Job, JobError
+from disttest._hosts.messages import Done, Exit
+from disttest._platform import processes
+
+INTERRUPTED = 2
+CANNOT_RUN = 4
+_RETRY_INTERVAL = 0.2
+_CONNECT_LIMIT = 5.0
+
+
+def join(job: Job) -> HostLink:
+    deadline, hello = time.monotonic() + job.patience, membership.hello(job)
+    while True:
+        try:
+            link = _connect(job)
+        except host_link.WrongKey:
+            raise JobError(
+                f"the run at {job.address}:{job.port} has another key, or is another job's. Give "
+                f"every host the same {KEY_VARIABLE} or key file"
+            ) from None
+        except OSError as error:
+            if time.monotonic() >= deadline:
+                raise JobError(
+                    f"cannot reach the job's first host at {job.address}:{job.port} within "
+                    f"{job.patience:g} s: {error.strerror or error}. Read that host's output, and "
+                    f"check that the port is open; if it is only slow, raise {PATIENCE_VARIABLE}"
+                ) from None
+            time.sleep(_RETRY_INTERVAL)
+        else:
+            link.send(hello)
+            return link
+
+
+def stand_by(job: Job) -> int:
+    """All that a process does that is not its host's first. That one forks the host's ranks."""
+    try:
+        link = join(job)
+        while True:
+            loss = link.loss
+            for message in link.drain():
+                if isinstance(message, Exit):
+                    return leave(link, message.code)
+            if loss:
+                return give_up(job, loss)
+            link.wait(1)
+    except JobError as error:
+        return refuse(error)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def leave(link: HostLink, code: int) -> int:
+    """No process exits before all know the code, since torchrun ends the others when one fails."""
+    ignore_stop_signals()
+    link.send(Done())
+    while link.loss is None:
+        link.wait(1)
+        list(link.drain())
+    return code
+
+
+def give_up(job: Job, loss: str) -> int:
+    """Each process says why, since torchrun may end the others before they can."""
+    ignore_stop_signals()
+    return refuse(f"lost the job's first host, {job.address}: {loss}")
+
+
+def ignore_stop_signals() -> None:
+    for number in processes.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def refuse(reason: object) -> int:
+    print(f"disttest: error: {reason}", file=sys.stderr, flush=True)
+    return CANNOT_RUN
+
+
+def _connect(job: Job) -> HostLink:
+    _, address = network.resolve(job.address, job.port)
+    connection = socket.create_connection((address, job.port), _CONNECT_LIMIT)
+    try:
+        return host_link.join(connection, job.key, job.name)
+    except BaseException:
+        connection.close()
+        raise

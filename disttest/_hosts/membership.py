@@ -1,0 +1,81 @@
+"""Whether this process is part of a job. That is read once, before the variables are cleared."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import itertools
+import os
+import re
+import signal
+import socket
+import sys
+from pathlib import Path
+
+from disttest._config import environment
+from disttest._hosts import network
+from disttest._hosts.job import KEY_VARIABLE, Job
+from disttest._hosts.messages import Hello
+from disttest._platform import processes
+
+_TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate")
+_PACKAGE = Path(__file__).parent.parent
+
+
+@functools.cache
+def current_job() -> Job:
+    """Also sets this process up for it."""
+    job = Job.read(os.environ)
+    os.environ.pop(KEY_VARIABLE, None)  # Tests have no use for it, and print their variables.
+    if interface := network.interface_towards(job.address, job.port):
+        for name in environment.INTERFACE_VARIABLES:
+            os.environ.setdefault(name, interface)
+    if _torchrun() == os.getppid():  # It puts its workers out of reach of its own group's signals.
+        processes.die_with(os.getppid(), signal.SIGTERM)
+    return job
+
+
+@functools.cache
+def stray_torchrun() -> str | None:
+    """The refusal for a run that a live torchrun has started several times over."""
+    size = os.environ.get("WORLD_SIZE", "")
+    is_ours = os.environ.get("TORCHELASTIC_RUN_ID", environment.RUN_ID) == environment.RUN_ID
+    if is_ours or not size.isdecimal() or int(size) < 2 or _torchrun() is None:
+        return None
+    return (
+        f"torchrun has started {size} of these processes, and each would run the tests in a "
+        "private world. Add --join-job (to pytest, --disttest-join-job), or drop torchrun"
+    )
+
+
+def hello(job: Job) -> Hello:
+    versions = {}
+    if job.local_rank == 0:  # The others run nothing.
+        python = "{}.{}".format(*sys.version_info)
+        versions = {"Python": python, "torch": _torch_version(), "disttest": _own_digest()}
+    return Hello(job.rank, job.size, job.node, job.local_rank, socket.gethostname(), versions)
+
+
+def _torchrun() -> int | None:
+    for pid, command in processes.ancestors():
+        modules = (after for before, after in itertools.pairwise(command[:6]) if before == "-m")
+        names = [*map(os.path.basename, command[:2]), *itertools.islice(modules, 1)]
+        if any(name in _TORCHRUN for name in names):
+            return pid
+    return None
+
+
+def _torch_version() -> str:
+    spec = importlib.util.find_spec("torch")
+    text = (
+        Path(spec.origin).with_name("version.py").read_text("utf-8") if spec and spec.origin else ""
+    )
+    found = re.search(r"^__version__\W+([^'\"]+)", text, re.M)
+    return found[1] if found else "none"
+
+
+def _own_digest() -> str:
+    """Two checkouts of one release may well differ in what they say to each other."""
+    sources = b"".join(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
+    return f"with the digest {hashlib.sha256(sources).hexdigest()[:8]}"

@@ -1,0 +1,100 @@
+"""What the first host of a job and the job's other processes say to each other."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from disttest._protocol.imports import LibraryImport
+
+
+class Hello(NamedTuple):
+    """A process's first message. Like Exit, it must stay readable to other releases."""
+
+    rank: int
+    size: int
+    node: int
+    local_rank: int
+    host: str
+    versions: Mapping[str, str]
+
+
+class Exit(NamedTuple):
+    """The run's result. It is answered with Done, and the process exits when the link closes."""
+
+    code: int
+    message: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Done:
+    """The answer to a request."""
+
+    problem: str | None = None
+    component: str = "job"
+    pids: tuple[int, ...] = ()
+    shared_gpu_note: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class CompareFiles:
+    """The request to check that a host has the same files, below its own `root`."""
+
+    root: Path
+    digests: Mapping[Path, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class FindFile:
+    """The request to look for a file that the first host has just made."""
+
+    path: Path
+    seconds: float
+
+
+@dataclasses.dataclass(frozen=True)
+class ForkRanks:
+    """The request to fork a host's part of a gang."""
+
+    orders: Any
+    torch_modules: tuple[str, ...]
+    libraries: tuple[LibraryImport, ...]
+    """Both are those that the first host's zygote has."""
+
+
+@dataclasses.dataclass(frozen=True)
+class EndRanks:
+    """The request to leave nothing of the gang."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ToRank:
+    """A command for a rank's main thread, or for its monitor."""
+
+    rank: int
+    command: object
+    is_probe: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class SignalRank:
+    """The order to signal a rank."""
+
+    rank: int
+    number: int
+
+
+@dataclasses.dataclass(frozen=True)
+class RankUpdate:
+    """What has become of a rank since the last news. The rest is at least as new as the events."""
+
+    rank: int
+    output: bytes = b""
+    events: tuple[object, ...] = ()
+    journal_length: int | None = None
+    entries: tuple[tuple[int, int], ...] = ()
+    """The last ones before that length. Too few, if some were lost."""
+    is_stopped: bool = False
+    stack: str = ""

@@ -1,0 +1,133 @@
+"""The first process's listener, which is open only until the job's other processes have joined."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import ipaddress
+import queue
+import socket
+import threading
+import time
+from typing import NamedTuple
+
+from disttest._hosts import host_link, network
+from disttest._hosts.host_link import HostLink
+from disttest._hosts.job import KEY_VARIABLE, PATIENCE_VARIABLE, PORT_VARIABLE, Job, JobError
+from disttest._hosts.messages import Exit, Hello
+from disttest._platform import infrastructure
+
+# Strangers that connect and say nothing must not use up the threads, nor keep a member out.
+_MOST_HANDSHAKES = 256
+_MOST_RANKS_NAMED = 8
+
+
+class Peer(NamedTuple):
+    """Another process of the job."""
+
+    hello: Hello
+    link: HostLink
+
+
+class Rendezvous:
+    """The gathering of a job's processes."""
+
+    def __init__(self, job: Job) -> None:
+        self.peers: dict[int, Peer] = {}
+        """By rank."""
+        self.address = job.address
+        self._job = job
+        self._arrivals: queue.SimpleQueue[Peer] = queue.SimpleQueue()
+        self._strangers: collections.deque[socket.socket] = collections.deque()
+        self._wrong_keys: dict[str, None] = {}
+
+    def gather(self) -> None:
+        job = self._job
+        deadline = time.monotonic() + job.patience
+        infrastructure.allow_many_files()
+        with self._listen() as listener:
+            threading.Thread(target=self._accept_all, args=[listener], daemon=True).start()
+            try:
+                while len(self.peers) < job.size - 1:
+                    self._admit(self._arrivals.get(timeout=max(0, deadline - time.monotonic())))
+            except queue.Empty:
+                raise JobError(self._who_is_missing()) from None
+            finally:
+                listener.shutdown(socket.SHUT_RDWR)
+
+    def _listen(self) -> socket.socket:
+        job = self._job
+        try:
+            family, self.address = network.resolve(job.address, job.port)
+            if ipaddress.ip_address(self.address).is_unspecified:
+                raise OSError("that stands for all of this host's addresses")
+            return socket.create_server((self.address, job.port), family=family, backlog=4096)
+        except OSError as error:
+            raise JobError(
+                f"cannot listen at {job.address}:{job.port}: {error.strerror or error}. "
+                f"MASTER_ADDR must be the first host's address; {PORT_VARIABLE} sets the port"
+            ) from None
+
+    def _accept_all(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                connection, address = listener.accept()
+            except ConnectionError:
+                continue
+            except OSError:
+                return
+            self._strangers.append(connection)
+            with contextlib.suppress(OSError, IndexError):
+                if len(self._strangers) > _MOST_HANDSHAKES:
+                    self._strangers.popleft().shutdown(socket.SHUT_RDWR)
+            threading.Thread(target=self._greet, args=[connection, address[0]], daemon=True).start()
+
+    def _greet(self, connection: socket.socket, address: str) -> None:
+        try:
+            link = host_link.accept(connection, self._job.key, self._job.name)
+        except OSError as error:
+            if isinstance(error, host_link.WrongKey) and len(self._wrong_keys) < _MOST_RANKS_NAMED:
+                self._wrong_keys[address] = None
+            connection.close()
+            return
+        finally:
+            with contextlib.suppress(ValueError, IndexError, RuntimeError):
+                self._strangers.remove(connection)
+        while link.loss is None:
+            link.wait(1)
+            for hello in link.drain():
+                if isinstance(hello, Hello):
+                    self._arrivals.put(Peer(hello, link))
+                    return
+        link.close()
+
+    def _admit(self, peer: Peer) -> None:
+        hello, job = peer.hello, self._job
+        if hello.size == job.size and hello.rank and hello.rank not in self.peers:
+            self.peers[hello.rank] = peer
+            return
+        why = (
+            f"the run at {job.address} has {job.size} processes, and no room for rank {hello.rank}"
+        )
+        peer.link.send(Exit(4, f"{why} of {hello.size}. Is this a process of an earlier job?"))
+        peer.link.close()
+
+    def _who_is_missing(self) -> str:
+        job = self._job
+        missing = [str(rank) for rank in range(1, job.size) if rank not in self.peers]
+        shown = [*missing[:_MOST_RANKS_NAMED], *["..."] * (len(missing) > _MOST_RANKS_NAMED)]
+        hosts = dict.fromkeys(
+            [socket.gethostname(), *(each.hello.host for each in self.peers.values())]
+        )
+        text = (
+            f"{len(missing)} of the job's {job.size} processes did not join at {self.address}:"
+            f"{job.port} within {job.patience:g} s: ranks {', '.join(shown)}. Those that did are "
+            f"on {', '.join(hosts)}. "
+        )
+        if self._wrong_keys:
+            return text + f"{', '.join(self._wrong_keys)} came with another {KEY_VARIABLE}"
+        if ipaddress.ip_address(self.address).is_loopback:
+            text += f"No other host can reach that address, which {job.address} has here. "
+        return (
+            text + f"Read the missing host's output; if it is only slow, raise {PATIENCE_VARIABLE}"
+        )

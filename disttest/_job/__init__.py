@@ -1,1 +1,0 @@
-"""Taking part in a torchrun or Slurm job. Nothing here imports torch or pytest."""

@@ -1,0 +1,222 @@
+"""Registers the backend, and takes over each of its calls just before gloo would get it."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Generator
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from disttest._nccl_sim import collectives, refusals
+from disttest._nccl_sim.transfers import Handle
+from disttest._observer.interceptors import Invocation, Proceed
+from disttest._observer.memory import tensors_in
+from disttest._platform import torch_backends, torch_private
+from disttest._platform.torch_private import Operator
+from disttest._trace.calls import NCCL_SIM, Family
+from disttest._trace.journal import Entry, Journal
+
+__tracebackhide__ = True
+
+
+class _Communicator:
+    """The calls in flight on one of NCCL's queues, and when it was first used."""
+
+    def __init__(self) -> None:
+        self.transfers: collections.deque[Handle] = collections.deque()
+        self.collectives: collections.deque[tuple[Any, set[int]]] = collections.deque()
+        """The handle of each, and the addresses of its storages."""
+        self.made_in_test: int | None = -1
+        """None if an import or a wide fixture made it, so that every test can rely on it."""
+
+    def note_collective(self, work: Any, storages: set[int]) -> None:
+        while self.collectives and self.collectives[0][0].is_completed():
+            self.collectives.popleft()
+        self.collectives.append((work, storages))
+
+    def await_users_of(self, storages: set[int]) -> None:
+        """A copy is made at the call, where NCCL would read only after the earlier calls."""
+        for work, used in reversed(list(self.collectives)):
+            if not storages.isdisjoint(used):
+                work.wait()
+                return
+
+
+class _Batch:
+    """The calls between the start of a batch and its end."""
+
+    def __init__(self) -> None:
+        self.works: list[Any] = []
+        self.to_self: dict[Family, list[torch.Tensor]] = {Family.SEND: [], Family.RECV: []}
+
+
+class Simulation:
+    """The last interceptor, and the pytest plugin that tells it which calls are a test's own."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._communicators = weakref.WeakKeyDictionary[Any, dict[int | None, _Communicator]]()
+        self._batches: dict[int, _Batch] = {}
+        self._futures = weakref.WeakKeyDictionary[object, Any]()
+        """For the handles whose own future would give the copies."""
+        self._unseen_errors: list[Exception] = []
+        self._test: int | None = None
+        self._tests = itertools.count()
+
+    def install(self) -> None:
+        """Before the observer wraps the same methods."""
+        dist.Backend.register_backend(NCCL_SIM, torch_backends.serial_gloo, devices=["cpu"])
+        torch_backends.claim_coalescing(
+            lambda backend: _is_simulated((torch_private.group_of_backend(backend) or [None])[0])
+        )
+        torch_backends.allow_bfloat16_hooks(_is_simulated)
+        torch_private.wrap_method("Work", "get_future", self._get_future)
+        torch_private.wrap_method("ProcessGroup", "_start_coalescing", self._start_batch)
+        torch_private.wrap_method("ProcessGroup", "_end_coalescing", self._end_batch)
+
+    def intercept(self, proceed: Proceed, invocation: Invocation) -> Any:
+        operator, call = invocation.operator, invocation.known.call
+        if operator is None or not _is_simulated(invocation.group):
+            return proceed(invocation)
+        rank = dist.get_rank() if call.group else invocation.group.rank()
+        refusals.check(operator.name, call, invocation.args, rank)
+        communicator = self._communicator(invocation.group, call.communicator.peer)
+        if communicator.made_in_test not in (None, self._test):
+            communicator.made_in_test = self._test
+            self._journal.append(Entry.CONNECTS, invocation.position or 0)
+        if call.point_to_point:
+            return self._transfer(proceed, invocation, communicator, to_self=call.peer == rank)
+        if not collectives.is_the_same_on_gloo(call):
+            invocation.backend = functools.partial(self._staged, invocation, operator, communicator)
+        result = proceed(invocation)
+        work: Any = invocation.work_of(result)
+        if call.batched:
+            self._batches[threading.get_ident()].works.append(work)
+        if not call.blocking:
+            communicator.note_collective(work, _storages(invocation.args))
+        return result
+
+    def raise_unseen_error(self) -> None:
+        """gloo's handle says nothing of a failure in the callback that writes the result."""
+        if self._unseen_errors:
+            error, self._unseen_errors = self._unseen_errors[0], []
+            raise RuntimeError("nccl_sim could not write a collective's result") from error
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        self._test = next(self._tests)
+        try:
+            return (yield)
+        finally:
+            self._test = None
+            for communicators in list(self._communicators.values()):
+                for communicator in communicators.values():
+                    communicator.collectives.clear()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None]:
+        try:
+            return (yield)
+        finally:
+            self.raise_unseen_error()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
+        test = self._test
+        self._test = test if fixturedef.scope == "function" else None
+        try:
+            return (yield)
+        finally:
+            self._test = test
+
+    def _communicator(self, group: dist.ProcessGroup, peer: int | None) -> _Communicator:
+        by_peer = self._communicators.setdefault(group, collections.defaultdict(_Communicator))
+        return by_peer[peer]
+
+    def _staged(
+        self, invocation: Invocation, operator: Operator, communicator: _Communicator, *args: Any
+    ) -> Any:
+        """The handle is gloo's own, whose wait returns only after its future's callbacks."""
+        communicator.await_users_of(_storages(args))
+        gloo = torch_backends.cpu_backend(invocation.group)
+        given = dict(zip(operator.arguments, args, strict=False))
+        staged = collectives.stage(gloo, invocation.known.call, args, given)
+        copy_back, outputs = staged.copy_back, list(tensors_in(args[0]))
+
+        def finish(done: Any) -> list[torch.Tensor]:
+            done.value()
+            try:
+                with torch.inference_mode():  # Or it could not write to a tensor made there.
+                    copy_back()
+            except Exception as error:
+                self._unseen_errors.append(error)
+                raise
+            return outputs
+
+        self._futures[staged.work] = staged.work.get_future().then(finish)
+        invocation.work_of = lambda _: staged.work  # That keeps this very object alive, too.
+        return (args[0], staged.work.boxed()) if operator.returns_outputs else staged.work.boxed()
+
+    def _get_future(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def get_future(work: object) -> Any:
+            future = self._futures.get(work)
+            return original(work) if future is None else future
+
+        return get_future
+
+    def _transfer(
+        self, proceed: Proceed, invocation: Invocation, communicator: _Communicator, to_self: bool
+    ) -> Any:
+        call, (tensors, group, peer, _) = invocation.known.call, invocation.args
+        memory = tensors[0].data.as_strided([tensors[0].numel()], [1])
+        batch = self._batches[threading.get_ident()] if call.batched else None
+        if batch and to_self:
+            batch.to_self[call.family].append(memory)
+            result = torch_backends.finished_work([]).boxed()
+        else:
+            invocation.args = ([memory], group, peer, 0)
+            result = proceed(invocation)
+        work = invocation.work_of(result)
+        if batch:
+            batch.works.append(work)
+            return result
+        invocation.work_of = lambda _: work  # The recorder follows gloo's own, inside the handle.
+        return Handle([work], communicator.transfers).boxed()
+
+    def _start_batch(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def start(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> None:
+            if _is_simulated(group):
+                self._batches[threading.get_ident()] = _Batch()
+            else:
+                original(group, *args, **kwargs)
+
+        return start
+
+    def _end_batch(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def end(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+            if not _is_simulated(group):
+                return original(group, *args, **kwargs)
+            batch = self._batches.pop(threading.get_ident())
+            # A message without its partner, or of another size, is found in the journal.
+            for sent, buffer in zip(*batch.to_self.values(), strict=False):
+                if (sent.dtype, len(sent)) == (buffer.dtype, len(buffer)):
+                    ctypes.memmove(buffer.data_ptr(), sent.data_ptr(), sent.nbytes)  # Unwatched.
+            return Handle(batch.works, self._communicator(group, None).transfers)
+
+        return end
+
+
+def _is_simulated(group: Any) -> bool:
+    return torch_private.group_backend(group, "cpu") == NCCL_SIM
+
+
+def _storages(args: tuple[Any, ...]) -> set[int]:
+    return {each.untyped_storage().data_ptr() for each in tensors_in(args[:2])}

@@ -1,0 +1,106 @@
+"""Watches waits for the keys of a store."""
+
+from __future__ import annotations
+
+import datetime
+import itertools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from disttest._config.environment import LOOPBACK
+from disttest._platform import frames, processes, torch_private
+from disttest._protocol import commands
+from disttest._protocol.places import ranks_by_node
+from disttest._trace.calls import Call, Family
+
+__tracebackhide__ = True
+
+_METHODS = ("get", "wait", "multi_get")
+
+
+class StoreWait(NamedTuple):
+    """One thread's wait for keys."""
+
+    call: Call
+    serial: int
+    """Tells it from the next wait for the same keys."""
+    open_to_others: bool
+    """Whether a process that is no rank might set them."""
+
+
+class Stores:
+    """The wrappers of a store's waiting methods. A probe reads their frames."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._held: tuple[str, int | None] | None = None
+        self._local_ranks: tuple[int, ...] = ()
+        self._has_several_zygotes = False
+        self._scratch = scratch
+        self._codes: list[CodeType] = []
+        self._serials = itertools.count()
+
+    def install(self) -> bool:
+        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+            def method(store: object, *args: Any, **kwargs: Any) -> Any:
+                serial = next(self._serials)  # noqa: F841
+                return original(store, *args, **kwargs)
+
+            return method
+
+        codes = [torch_private.wrap_method("Store", name, wrap) for name in _METHODS]
+        self._codes = list(filter(None, codes))
+        return all(codes)
+
+    def note_gang(self, start: commands.Start, order: commands.Fork) -> None:
+        self._held = order.variables.get("MASTER_ADDR", LOOPBACK), start.held_port
+        spans_hosts = start.store_file is None
+        self._has_several_zygotes = spans_hosts or start.sanitizes
+        here = ranks_by_node(order.place.layout)[order.place.node]
+        self._local_ranks = start.pids[here.start : here.stop] if spans_hosts else start.pids
+
+    def hides_helpers(self) -> bool:
+        """Whether a process here might set a key, and the ranks of another zygote cannot see it."""
+        return self._has_several_zygotes and self._has_helpers()
+
+    def wait_at(self, frame: FrameType) -> StoreWait | None:
+        names = frame.f_locals if any(frame.f_code is code for code in self._codes) else {}
+        if "serial" not in names:
+            return None
+        store = names["store"]
+        given: list[Any] = [*names["args"], *names["kwargs"].values()]
+        keys, *rest = given
+        limit = next((each for each in rest if isinstance(each, datetime.timedelta)), store.timeout)
+        places = list(frames.places_of(frame))
+        call = Call(
+            f"store.{frame.f_code.co_name}",
+            Family.STORE,
+            None,
+            frames.user_site(places),
+            keys=(keys,) if isinstance(keys, str) else tuple(map(str, keys)),
+            timeout=limit.total_seconds() or None,
+            chain=frames.chain(places),
+        )
+        return StoreWait(call, names["serial"], self._is_open(torch_private.innermost_store(store)))
+
+    def _is_open(self, store: Any) -> bool:
+        if isinstance(store, dist.HashStore):
+            return False
+        is_private = False
+        if isinstance(store, dist.FileStore):
+            is_private = Path(store.path).resolve().is_relative_to(self._scratch.resolve())  # type: ignore[attr-defined]
+        elif isinstance(store, dist.TCPStore):
+            host = LOOPBACK if store.host in ("localhost", "::1") else store.host
+            is_private = self._held in ((host, store.port), (store.host, store.port)) or (
+                host == LOOPBACK and processes.any_listens_on(self._local_ranks, store.port)
+            )
+        return not is_private or self._has_helpers()
+
+    def _has_helpers(self) -> bool:
+        # The zygote adopts what a rank has started and let go of.
+        others = processes.helpers_of([*self._local_ranks, os.getppid()])
+        return not all(map(processes.is_holder, others))

@@ -1,1 +1,0 @@
-"""The checks in a rank for bugs that neither hang nor raise."""

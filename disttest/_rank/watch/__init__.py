@@ -1,1 +1,0 @@
-"""The parts of a rank that watch its calls of torch.distributed."""

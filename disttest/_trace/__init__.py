@@ -1,0 +1,1 @@
+"""The record of the ranks' calls: its format, their pairing, and their replay."""
