@@ -18,7 +18,7 @@ ROOT = Path(__file__).absolute().parent.parent
 BAZEL = str(ROOT / "tools" / "bazel")
 TARGET = "//suites/point_to_point:point_to_point_gloo_w2"
 SOURCE = "suites/point_to_point/point_to_point_test.py"
-PACKAGES = ("absl", "coverage", "expecttest", "numpy", "pytest", "runfiles", "torch")
+PACKAGES = ("absl", "coverage", "expecttest", "numpy", "psutil", "pytest", "runfiles", "torch")
 
 
 def seconds(command: list[str], variables: dict[str, str]) -> float:

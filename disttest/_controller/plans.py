@@ -239,9 +239,7 @@ def marker_arguments(item: pytest.Item) -> dict[str, Any]:
 
 def _uses_our_world(item: pytest.Item) -> bool:
     """A project's own fixture of that name hides ours, unless it asks for it."""
-    if (definitions := pytest_private.fixture_definitions(item)) is None:
-        return True
-    for definition in reversed(definitions.get("world", ())):
+    for definition in reversed(pytest_private.fixture_definitions(item).get("world", ())):
         if definition.func.__module__ == "disttest._plugin":
             return True
         if "world" not in definition.argnames:

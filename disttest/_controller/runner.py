@@ -71,6 +71,7 @@ class Runner:
         for path in self._lookahead.tests_in_file:
             ownership.note_test_file(path)
         try:
+            infrastructure.require_package("psutil", "psutil")
             self._check_backends(items)
             planned = [
                 item for item in items if PLAN in item.stash and item.stash[PLAN].needs_ranks

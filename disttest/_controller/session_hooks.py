@@ -13,7 +13,7 @@ from collections.abc import Generator
 
 import pytest
 
-from disttest._platform import processes
+from disttest._platform import process_table
 
 
 class SessionHooks:
@@ -25,10 +25,12 @@ class SessionHooks:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionstart(self) -> Generator[None]:
-        children, sockets = _children(), processes.sockets_of(os.getpid())
+        children, sockets = _children(), process_table.sockets_of(os.getpid())
         result = yield
         self._children = _children() - children
-        self._holds_anything = bool(self._children or processes.sockets_of(os.getpid()) - sockets)
+        self._holds_anything = bool(
+            self._children or process_table.sockets_of(os.getpid()) - sockets
+        )
         return result
 
     @pytest.hookimpl(wrapper=True)
@@ -49,7 +51,7 @@ class SessionHooks:
 
 
 def _children() -> set[int]:
-    return set(processes.helpers_of([os.getpid()]))
+    return process_table.helpers_of([os.getpid()])
 
 
 def _finish_conftests(session: pytest.Session) -> None:

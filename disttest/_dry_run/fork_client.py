@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from disttest._dry_run.messages import ForkServerReady, ForkServerSettings
 from disttest._gang.member import LocalMember
 from disttest._gang.output import RankOutput
-from disttest._platform import processes, signalling
+from disttest._platform import process_table, signalling
 from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
@@ -55,7 +55,7 @@ class ForkClient:
         self.has_ended = self._channel.at_end
 
     def is_stopped(self) -> bool:
-        return processes.is_stopped(self._pid)
+        return process_table.is_stopped(self._pid)
 
     def failure(self, what: str) -> InfrastructureFailure:
         said = ""
@@ -127,7 +127,7 @@ class LoneRank(LocalMember):
                 signalling.send(self.pid, number)
 
     def is_stopped(self) -> bool:
-        return bool(self.pid) and processes.is_stopped(self.pid)
+        return bool(self.pid) and process_table.is_stopped(self.pid)
 
     def close(self) -> None:
         self._channel.close()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from disttest._gang.output import RankOutput
-from disttest._platform import processes
+from disttest._platform import process_table
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
 from disttest._trace import journal
@@ -147,4 +147,4 @@ class ForkedMember(LocalMember):
         self._zygote.signal(self.pid, number)
 
     def is_stopped(self) -> bool:
-        return processes.is_stopped(self.pid)
+        return process_table.is_stopped(self.pid)

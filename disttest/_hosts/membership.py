@@ -17,7 +17,7 @@ from disttest._config import environment
 from disttest._hosts import network
 from disttest._hosts.job import KEY_VARIABLE, Job
 from disttest._hosts.messages import Hello
-from disttest._platform import processes
+from disttest._platform import process_table, processes
 
 _TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate")
 _PACKAGE = Path(__file__).parent.parent
@@ -58,7 +58,8 @@ def hello(job: Job) -> Hello:
 
 
 def _torchrun() -> int | None:
-    for pid, command in processes.ancestors():
+    for pid in process_table.ancestors():
+        command = process_table.command_line(pid)
         modules = (after for before, after in itertools.pairwise(command[:6]) if before == "-m")
         names = [*map(os.path.basename, command[:2]), *itertools.islice(modules, 1)]
         if any(name in _TORCHRUN for name in names):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from disttest._config.environment import LOOPBACK
-from disttest._platform import frames, processes, torch_private
+from disttest._platform import frames, process_table, torch_private
 from disttest._protocol import commands
 from disttest._protocol.places import ranks_by_node
 from disttest._trace.calls import Call, Family
@@ -96,11 +96,11 @@ class Stores:
         elif isinstance(store, dist.TCPStore):
             host = LOOPBACK if store.host in ("localhost", "::1") else store.host
             is_private = self._held in ((host, store.port), (store.host, store.port)) or (
-                host == LOOPBACK and processes.any_listens_on(self._local_ranks, store.port)
+                host == LOOPBACK and process_table.any_listens_on(self._local_ranks, store.port)
             )
         return not is_private or self._has_helpers()
 
     def _has_helpers(self) -> bool:
         # The zygote adopts what a rank has started and let go of.
-        others = processes.helpers_of([*self._local_ranks, os.getppid()])
-        return not all(map(processes.is_holder, others))
+        others = process_table.helpers_of([*self._local_ranks, os.getppid()])
+        return not all(map(process_table.is_holder, others))

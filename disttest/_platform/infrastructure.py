@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import importlib.util
 import os
 import resource
 from pathlib import Path
@@ -31,6 +32,15 @@ class InfrastructureFailure(Exception):
             errno.ENOMEM: "Free some memory, or use fewer ranks",
         }.get(error.errno or 0)
         return cls(f"cannot {doing}: {error.strerror or error}" + (f". {remedy}" if remedy else ""))
+
+
+def require_package(module: str, distribution: str) -> None:
+    """Refuses to go on without a package that is imported only later. Bazel installs none."""
+    if importlib.util.find_spec(module) is None:
+        raise InfrastructureFailure(
+            f"disttest needs the package {distribution}. Install it; under Bazel, add it to the "
+            "library that you give as `packages`"
+        )
 
 
 def allow_many_files() -> None:

@@ -17,7 +17,7 @@ TORCH_COMPILE = "torch.compile"
 
 def of_test(item: pytest.Item, seen: set[int]) -> Iterator[str]:
     """Roughly in order of use. Only the user's code is entered, and none that is `seen`."""
-    definitions = pytest_private.fixture_definitions(item) or {}
+    definitions = pytest_private.fixture_definitions(item)
     fixtures = [each.func for group in definitions.values() for each in group]
     case = getattr(item, "cls", None)
     set_up = [getattr(case, name, None) for name in ("setUpClass", "setUp")]

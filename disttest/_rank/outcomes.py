@@ -190,7 +190,7 @@ class Outcomes:
             longrepr = excinfo.getrepr(style="short" if style == "auto" else style)
         return pytest.TestReport("", ("", None, ""), {}, "failed", longrepr, "call")
 
-    def _xfail(self) -> pytest_private.Xfail | None:
+    def _xfail(self) -> Any:
         if self._item is None or self._config.getoption("runxfail", False):
             return None
         return pytest_private.xfail_in_force(self._item)

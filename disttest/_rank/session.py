@@ -121,11 +121,10 @@ class RankSession:
         return True
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_protocol(
-        self, item: pytest.Item, nextitem: pytest.Item | None
-    ) -> bool | None:
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         """Shuts out plugins that rerun a test: one rank doing so would be out of step."""
-        return pytest_private.run_phases(item, nextitem) or None
+        pytest_private.run_phases(item, nextitem)
+        return True
 
     def _shut_down(self) -> None:
         """Threads and exit handlers come first, since they may still use the group."""

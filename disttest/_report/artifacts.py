@@ -29,7 +29,7 @@ class Artifacts:
         """Unless `root` belongs to this run alone, the run gets a folder of its own in it."""
         self._root = root
         self._folder = root if is_private else None
-        self._sections: list[str] = []
+        self._sections: list[object] = []
 
     @property
     def page_path(self) -> Path | None:

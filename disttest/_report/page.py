@@ -3,67 +3,51 @@
 from __future__ import annotations
 
 import collections
-import html
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from disttest._diagnosis.verdict import Verdict
 from disttest._evidence import tables, wording
 from disttest._evidence.records import RankRecord
-from disttest._trace.matching import IssuedCall, MatchedCalls, Matching
+from disttest._trace.matching import MatchedCalls, Matching
 
 _COLUMNS_BEFORE = 6
 _COLUMNS_AFTER = 3
 _MOST_FOLDED_LANES = 24
-_STYLE = """
-:root { color-scheme: light dark; --line: #8885; --bad: #d1242f; --fine: #1a7f3722; }
-body { font: 15px/1.45 system-ui, sans-serif; margin: auto; max-width: 76rem; padding: 1rem; }
-section { border-top: 1px solid var(--line); margin-top: 2rem; }
-h2 { font-size: 1.1rem; overflow-wrap: anywhere; }
-.headline { color: var(--bad); font-weight: 600; overflow-wrap: anywhere; }
-.lanes { overflow-x: auto; }
-table { border-spacing: 4px; font-size: 13px; }
-th { padding: 0 8px; text-align: left; white-space: nowrap; }
-td { border-radius: 5px; padding: 4px 8px; white-space: nowrap; }
-td small { display: block; opacity: .75; }
-td.met { background: var(--fine); }
-td.apart { background: #d1242f1c; outline: 2px solid var(--bad); outline-offset: -2px; }
-td.absent { outline: 2px dashed var(--bad); outline-offset: -2px; }
-td.end { border-left: 3px solid var(--line); border-radius: 0; font-style: italic; }
-tr.node th { border-bottom: 1px solid var(--line); padding-top: 8px; }
-th.parting { color: var(--bad); }
-pre { background: #8881; overflow-x: auto; padding: .8rem; font-size: 13px; }
-"""
 
 
-def page(sections: Sequence[str]) -> str:
-    count = f"{len(sections)} failed {'test' if len(sections) == 1 else 'tests'}"
-    return (
-        '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
-        '<meta http-equiv="Content-Security-Policy" '
-        "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        '<meta name="viewport" content="width=device-width">'
-        f"<title>disttest: {count}</title><style>{_STYLE}</style>"
-        f"<h1>{count}</h1>\n{''.join(sections)}</html>\n"
-    )
+class _Cell(NamedTuple):
+    """One rank's part in one column of the timeline."""
+
+    style: str = ""
+    text: str = ""
+    notes: Sequence[str] = ()
 
 
-def section(nodeid: str, verdict: Verdict, report: str) -> str:
+@functools.cache
+def _macros() -> Any:
+    import jinja2
+
+    source = Path(__file__).with_suffix(".html").read_text("utf-8")
+    return jinja2.Template(source, autoescape=True, trim_blocks=True).module
+
+
+def page(sections: Sequence[object]) -> str:
+    return str(_macros().page(sections)).replace("\0", "\\0")
+
+
+def section(nodeid: str, verdict: Verdict, report: str) -> object:
+    """The markup for one failed test."""
     headline, _, rest = report.partition("\n")
-    printers = _folded(verdict, lambda record: record.output)
-    outputs = "".join(
-        f"<details><summary>Output of {wording.ranks(ranks)}</summary>"
-        f"<pre>{_text(output)}</pre></details>"
-        for ranks in printers
+    outputs = [
+        (wording.ranks(ranks), output)
+        for ranks in _folded(verdict, lambda record: record.output)
         if (output := verdict.records[ranks[0]].output)
-    )
-    return (
-        f'<section><h2>{_text(nodeid)}</h2><p class="headline">{_text(headline)}</p>'
-        f"{_lanes(verdict)}<pre>{_text(rest.strip(chr(10)))}</pre>{outputs}</section>\n"
-    )
-
-
-def _text(value: object) -> str:
-    return html.escape(str(value)).replace("\0", "\\0")
+    ]
+    timeline = None if verdict.rules.single_process else _timeline(verdict)
+    return _macros().section(nodeid, headline, rest.strip("\n"), timeline, outputs)
 
 
 def _is_apart(matched: MatchedCalls) -> bool:
@@ -123,9 +107,7 @@ def _columns(matching: Matching, ranks: Sequence[int]) -> list[list[MatchedCalls
     return columns
 
 
-def _lanes(verdict: Verdict) -> str:
-    if verdict.rules.single_process:
-        return ""
+def _timeline(verdict: Verdict) -> dict[str, object]:
     phrases = [(row, tables.phrase(row)) for row in verdict.rows]
     ends = {rank: phrase for row, phrase in phrases for rank in row.ranks}
     ends |= {record.rank: "never ran" for record in verdict.records if _never_ran(record, verdict)}
@@ -136,24 +118,17 @@ def _lanes(verdict: Verdict) -> str:
     shown = range(max(0, centre - _COLUMNS_BEFORE), min(len(columns), centre + _COLUMNS_AFTER + 1))
     # Early calls may have been forgotten, so a column takes its number from its calls.
     numbers = [max(part.ordinal for each in column for part in each.parts) for column in columns]
-    titles = "".join(
-        f'<th class="parting">{numbers[at]}: they part here</th>'
-        if at == parting
-        else f"<th>{numbers[at]}</th>"
-        for at in shown
-    )
     nodes = () if verdict.rules.is_dry_run else verdict.rules.nodes
-    headings = {
-        node.ranks.start: f'<tr class="node"><th colspan="{len(shown) + 2}">'
-        f"{_text(wording.nodes(node.ranks[:1], nodes))}</th></tr>"
-        for node in nodes
-    }
-    lanes = "".join(
-        f"{headings.get(ranks[0], '')}<tr><th>{wording.ranks(ranks)}</th>"
-        + "".join(_cell(ranks[0], columns[at]) for at in shown)
-        + f'<td class="end">{_text(ends.get(ranks[0], "finished"))}</td></tr>'
+    headings = {node.ranks.start: wording.nodes(node.ranks[:1], nodes) for node in nodes}
+    lanes = [
+        {
+            "node": headings.get(ranks[0]),
+            "ranks": wording.ranks(ranks),
+            "cells": [_cell(ranks[0], columns[at]) for at in shown],
+            "end": ends.get(ranks[0], "finished"),
+        }
         for ranks in by_lane
-    )
+    ]
     caption = (
         f"Calls {numbers[shown[0]]} to {numbers[shown[-1]]} of {max(numbers)}" if columns else ""
     )
@@ -161,30 +136,20 @@ def _lanes(verdict: Verdict) -> str:
         caption += ". A lane of several ranks shows the groups and the peers of its first"
     if left_out := len(verdict.records) - sum(map(len, by_lane)):
         caption += f". {left_out} ranks are not shown"
-    return (
-        f'<div class="lanes"><table><tr><th></th>{titles}<th>at the end</th></tr>{lanes}</table>'
-        f"</div><p><small>{caption or 'No collective was issued'}</small></p>"
-    )
+    titles = [(numbers[at], at == parting) for at in shown]
+    return {"titles": titles, "lanes": lanes, "caption": caption or "No collective was issued"}
 
 
 def _never_ran(record: RankRecord, verdict: Verdict) -> bool:
     return verdict.rules.is_dry_run and not record.takes_part
 
 
-def _cell(rank: int, column: Sequence[MatchedCalls]) -> str:
+def _cell(rank: int, column: Sequence[MatchedCalls]) -> _Cell:
     for matched in column:
-        if part := next((part for part in matched.parts if part.rank == rank), None):
-            return f'<td class="{"apart" if _is_apart(matched) else "met"}">{_call(part)}</td>'
-    if any(rank in matched.absent for matched in column):
-        return '<td class="absent">never came</td>'
-    return "<td></td>"
-
-
-def _call(issued: IssuedCall) -> str:
-    call = issued.call
-    group = "" if call.group is None or call.group.is_default else wording.group(call.group)
-    place = f"{call.site.path.rpartition('/')[2]}:{call.site.line}" if call.site else ""
-    notes = "".join(
-        f"<small>{_text(note)}</small>" for note in (wording.tensors(call), group, place) if note
-    )
-    return f"{_text(wording.operation(call))}{notes}"
+        if call := next((part.call for part in matched.parts if part.rank == rank), None):
+            group = "" if call.group is None or call.group.is_default else wording.group(call.group)
+            place = f"{call.site.path.rpartition('/')[2]}:{call.site.line}" if call.site else ""
+            notes = (wording.tensors(call), group, place)
+            return _Cell("apart" if _is_apart(matched) else "met", wording.operation(call), notes)
+    is_absent = any(rank in matched.absent for matched in column)
+    return _Cell("absent", "never came") if is_absent else _Cell()

@@ -16,7 +16,7 @@ from typing import TypeVar
 
 import pytest
 
-from disttest._platform import processes
+from disttest._platform import process_table
 from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._platform.scratch import Scratch
 from disttest._protocol import commands, events
@@ -130,7 +130,7 @@ class Zygote:
         if (now := monotonic()) < self._next_check:
             return
         self._next_check = now + _CHECK_INTERVAL
-        is_stopped = processes.is_stopped(self._pid)
+        is_stopped = process_table.is_stopped(self._pid)
         self._times_seen_stopped = self._times_seen_stopped + 1 if is_stopped else 0
         if self._times_seen_stopped >= _CHECKS_BEFORE_GIVING_UP:
             raise self._lost(
@@ -140,7 +140,7 @@ class Zygote:
 
     def close(self) -> None:
         self._channel.hang_up()
-        if processes.is_stopped(self._pid):  # It has the ranks and their children to end.
+        if process_table.is_stopped(self._pid):  # It has the ranks and their children to end.
             os.kill(self._pid, signal.SIGCONT)
         with contextlib.suppress(ChildProcessError):
             self._wait()

@@ -9,7 +9,7 @@ import select
 import signal
 from collections.abc import Callable, Mapping, Sequence
 
-from disttest._platform import processes
+from disttest._platform import process_table, processes
 from disttest._platform.imports.inherited import INHERITED
 from disttest._platform.imports.package import is_rank_variable
 from disttest._platform.imports.refusals import Refusals
@@ -139,7 +139,7 @@ class Holders:
             return
         holders = {handle.pid for handle in self._handles}
         while True:  # Each round's kills hand this process the next generation.
-            killed = processes.end_children(set(processes.helpers_of([os.getpid()])) - holders)
+            killed = processes.end_children(set(process_table.helpers_of([os.getpid()])) - holders)
             if not list(processes.reap()) and not killed:
                 return
 

@@ -22,7 +22,6 @@ _NEEDED_BY_EVERY_RANK = (
     "pdb",  # pytest imports these two on first use.
     "encodings.unicode_escape",
     "disttest._rank.session",
-    "disttest.errors._classify",
 )
 _REMEDY = (
     "Take it out of `preload`: installed libraries are then imported as each rank needs them, and "

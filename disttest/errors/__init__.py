@@ -1,12 +1,13 @@
 """Typed errors for distributed PyTorch code. Importing them loads neither torch nor pytest."""
 
-from disttest.errors._base import DistributedError
+from disttest.errors._classify import classify as _classify
 from disttest.errors._kinds import (
     BackendError,
     BackendNotInitialized,
     CheckpointError,
     CommunicationError,
     ConfigurationError,
+    DistributedError,
     FeatureNotAvailable,
     InternalError,
     InvalidArgument,
@@ -40,6 +41,8 @@ __all__ = [
     "SerializationError",
     "TensorShapeMismatch",
 ]
+
+DistributedError._classify = _classify
 
 # Tracebacks and pickles then carry the public name.
 for _name in (*__all__, "CollectiveWarning"):

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 
 from disttest.errors import _kinds as kinds
-from disttest.errors._base import DistributedError
 from disttest.errors._evidence import Evidence
+from disttest.errors._kinds import DistributedError
 
 _Builder = Callable[[Evidence], DistributedError]
 

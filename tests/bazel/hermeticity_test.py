@@ -13,7 +13,18 @@ from tests.support.runs import user_environment
 
 pytestmark = pytest.mark.skipif("TEST_SRCDIR" not in os.environ, reason="describes a Bazel test")
 
-MODULES = ["absl", "coverage", "expecttest", "numpy", "pytest", "runfiles", "torch", "watchfiles"]
+MODULES = [
+    "absl",
+    "coverage",
+    "expecttest",
+    "numpy",
+    "psutil",
+    "pynvml",
+    "pytest",
+    "runfiles",
+    "torch",
+    "watchfiles",
+]
 
 
 def origin(module):

@@ -122,6 +122,7 @@ def test_contending_runs_never_share_or_deadlock_and_leave_no_file(tmp_path, fol
 
 
 def test_an_unusable_folder_is_explained(monkeypatch, tmp_path):
-    monkeypatch.setenv(leases.FOLDER_VARIABLE, str(tmp_path / "absent"))
+    (tmp_path / "file").touch()
+    monkeypatch.setenv(leases.FOLDER_VARIABLE, str(tmp_path / "file" / "locks"))
     with pytest.raises(leases.LeaseError, match="Set DISTTEST_LEASE_DIR to a writable folder"):
         leases.Lease(DEVICES, 1, lambda: None)

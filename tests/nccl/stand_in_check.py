@@ -83,9 +83,9 @@ def nvml(tmp_path_factory):
     [
         ({}, "['GPU-0', 'GPU-1', 'GPU-2']"),
         ({"FAIL_HANDLE": 4}, "['GPU-0', 'GPU-2']"),
-        ({"FAIL_HANDLE": 15}, "nvmlDeviceGetHandleByIndex_v2 says 'Other' (code 15)"),
-        ({"FAIL_COUNT": 999}, "nvmlDeviceGetCount_v2 says"),
-        ({"FAIL_UUID": 999}, "nvmlDeviceGetUUID says"),
+        ({"FAIL_HANDLE": 15}, "NVML says 'GPU is lost' (code 15)"),
+        ({"FAIL_COUNT": 999}, "(code 999)"),
+        ({"FAIL_UUID": 999}, "(code 999)"),
     ],
 )
 def test_devices_are_listed_or_the_error_is_told(nvml, failure, says):
@@ -101,7 +101,7 @@ def test_devices_are_listed_or_the_error_is_told(nvml, failure, says):
 
 @pytest.mark.parametrize(
     ("code", "exit_code", "says"),
-    [(18, 4, "Driver/library version mismatch"), (9, 0, "Driver Not Loaded")],
+    [(18, 4, "version mismatch"), (9, 0, "Driver Not Loaded")],
 )
 def test_a_broken_driver_is_no_reason_to_skip_but_a_missing_one_is(
     nvml, tmp_path, code, exit_code, says

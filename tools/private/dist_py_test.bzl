@@ -118,7 +118,7 @@ def dist_py_test(
       preload: Modules to import once, before the ranks are forked.
       single_process: Runs each test once with no group, for files that start their own ranks.
       case_timeout: The seconds that one test may take.
-      packages: Libraries that hold torch, pytest, absl-py, numpy and expecttest. The default is
+      packages: Libraries that hold torch, pytest, absl-py, numpy, expecttest and psutil. The default is
         what the flag //third_party:packages names, which `bazel query` cannot see.
       resource_tags: A function from a target's needs to tags such as "cpu:4" and
         "resources:gpu:2". A tag in `tags` for the same resource wins.

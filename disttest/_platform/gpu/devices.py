@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import ctypes
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from disttest._platform.infrastructure import InfrastructureFailure
+from disttest._platform.infrastructure import InfrastructureFailure, require_package
 
 STATED_DEVICES_VARIABLE = "DISTTEST_GPUS"
-_UUID_LENGTH = 96
-_NO_PERMISSION = 4
-_DRIVER_NOT_LOADED = 9
 
 
 class NvmlError(InfrastructureFailure):
     """A failure of NVIDIA's management library, so that it is not known which GPUs there are."""
 
-    def __init__(self, function: str, code: int, text: str) -> None:
+    def __init__(self, error: Any, lacks_driver: bool) -> None:
         super().__init__(
-            f"cannot list the GPUs: NVML's {function} says {text!r} (code {code}). Check that "
+            f"cannot list the GPUs: NVML says {str(error)!r} (code {error.value}). Check that "
             f"nvidia-smi works, or state the GPUs' UUIDs in {STATED_DEVICES_VARIABLE}",
             "gpu",
         )
-        self.lacks_driver = code == _DRIVER_NOT_LOADED
+        self.lacks_driver = lacks_driver
         """As on a machine with no GPU that runs an image made for GPUs."""
 
 
@@ -52,37 +49,23 @@ def visible(variables: Mapping[str, str] = os.environ) -> list[str]:
 
 def _installed() -> list[str]:
     """Asks NVML, which unlike CUDA leaves the process fit to fork. It lists by PCI bus."""
+    require_package("pynvml", "nvidia-ml-py")
+    import pynvml
+
+    found = []
     try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
+        with contextlib.ExitStack() as session:
+            pynvml.nvmlInit()
+            session.callback(pynvml.nvmlShutdown)
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                # A scheduler's cgroup may deny some of the devices, and CUDA does not count those.
+                with contextlib.suppress(pynvml.NVMLError_NoPermission):
+                    found.append(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
+    except pynvml.NVMLError_LibraryNotFound:
         return []
-    _call(nvml, "nvmlInit_v2")
-    try:
-        count = ctypes.c_uint()
-        _call(nvml, "nvmlDeviceGetCount_v2", ctypes.byref(count))
-        return list(filter(None, (_uuid(nvml, index) for index in range(count.value))))
-    finally:
-        nvml.nvmlShutdown()
-
-
-def _uuid(nvml: Any, index: int) -> str | None:
-    handle, uuid = ctypes.c_void_p(), ctypes.create_string_buffer(_UUID_LENGTH)
-    # A scheduler's cgroup may deny some of the devices, and CUDA does not count those.
-    arguments = (index, ctypes.byref(handle))
-    if _call(nvml, "nvmlDeviceGetHandleByIndex_v2", *arguments, allowed=_NO_PERMISSION):
-        return None
-    _call(nvml, "nvmlDeviceGetUUID", handle, uuid, _UUID_LENGTH)
-    return uuid.value.decode()
-
-
-def _call(nvml: Any, function: str, *arguments: object, allowed: int = 0) -> int:
-    code: int = getattr(nvml, function)(*arguments)
-    if code not in (0, allowed):
-        describe = getattr(nvml, "nvmlErrorString", None)
-        if describe is not None:
-            describe.restype = ctypes.c_char_p
-        raise NvmlError(function, code, describe(code).decode() if describe else "error")
-    return code
+    except pynvml.NVMLError as error:
+        raise NvmlError(error, error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED) from None
+    return found
 
 
 def other_kind() -> str | None:

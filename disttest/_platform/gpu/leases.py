@@ -7,7 +7,6 @@ Bazel's sandboxes share although each has its own /tmp.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import time
 import urllib.parse
@@ -25,49 +24,32 @@ class LeaseError(InfrastructureFailure):
 
 
 class _Lock:
-    """A file that one process at a time can hold."""
+    """A lock file that any user can take, and that is removed on release."""
 
     def __init__(self, device: str, purpose: str) -> None:
+        from filelock import FileLock
+
         folder = Path(os.environ.get(FOLDER_VARIABLE) or "/dev/shm")
         self._path = folder / f"disttest-{urllib.parse.quote(device, safe='')}.{purpose}"
-        self._fd: int | None = None
+        self._lock = FileLock(self._path, blocking=False, mode=0o666, thread_local=False)
 
     def try_to_take(self) -> bool:
-        while self._fd is None:
-            fd = self._open()
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                os.close(fd)
-                return False
-            if os.fstat(fd).st_nlink:
-                self._fd = fd
-            else:  # Its last holder removed it after we had opened it.
-                os.close(fd)
-        return True
-
-    def release(self) -> None:
-        if self._fd is not None:
-            with contextlib.suppress(OSError):  # It may be another user's.
-                self._path.unlink()
-            os.close(self._fd)
-            self._fd = None
-
-    def _open(self) -> int:
         try:
-            while True:
-                # In a shared folder, O_CREAT is refused on a file that another user owns.
-                with contextlib.suppress(FileNotFoundError):
-                    return os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW)
-                with contextlib.suppress(FileExistsError):
-                    fd = os.open(self._path, os.O_RDONLY | os.O_CREAT | os.O_EXCL)
-                    os.fchmod(fd, 0o444)
-                    return fd
+            self._lock.acquire()
+        except TimeoutError:
+            return False
         except OSError as error:
             raise LeaseError(
                 f"cannot lock {self._path}: {error.strerror}. Set {FOLDER_VARIABLE} to a writable "
                 "folder that all runs on this host share"
             ) from None
+        return True
+
+    def release(self) -> None:
+        if self._lock.is_locked:
+            with contextlib.suppress(OSError):  # It may be another user's.
+                self._path.unlink()
+            self._lock.release(force=True)
 
 
 class Lease:

@@ -117,7 +117,7 @@ def test_the_flag_for_all_packages_takes_a_testonly_library(bazel, bare):
 
 
 def test_the_flags_for_each_package_reach_the_macro_and_the_library(bazel, bare):
-    names = ("absl", "expecttest", "numpy", "pytest", "torch")
+    names = ("absl", "expecttest", "numpy", "psutil", "pytest", "torch")
     flags = [f"--@disttest//third_party:{name}=@host_python//:packages" for name in names]
     for target in ("//bare:by_flag_gloo_w2", "@disttest//disttest:testing"):
         run = bazel("cquery", *flags, f"somepath({target}, @host_python//:packages)")

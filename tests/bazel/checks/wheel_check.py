@@ -57,7 +57,10 @@ def scripts(request, git_url, wheel, tmp_path_factory):
     """The bin folder of a new environment that disttest was installed in."""
     prefix = tmp_path_factory.mktemp("environment")
     venv.create(prefix, symlinks=True)
-    required = {f"locked_{name}" for name in ("absl", "expecttest", "numpy", "pytest", "torch")}
+    required = {
+        f"locked_{name}"
+        for name in ("absl", "expecttest", "numpy", "psutil", "pynvml", "pytest", "torch")
+    }
     Path(sysconfig.get_path("purelib", vars={"base": prefix}), "required.pth").write_text(
         "".join(
             f"{path}/site-packages\n" for path in locked_repositories() if path.name in required

@@ -5,7 +5,7 @@
 
 static int result(const char* variable) { return getenv(variable) ? atoi(getenv(variable)) : 0; }
 
-int nvmlInit_v2(void) { return result("FAIL_INIT"); }
+int nvmlInitWithFlags(unsigned flags) { return result("FAIL_INIT"); }
 int nvmlShutdown(void) { return 0; }
 
 int nvmlDeviceGetCount_v2(unsigned* count) {
@@ -23,6 +23,4 @@ int nvmlDeviceGetUUID(size_t handle, char* uuid, unsigned length) {
   return result("FAIL_UUID");
 }
 
-const char* nvmlErrorString(int code) {
-  return code == 18 ? "Driver/library version mismatch" : code == 9 ? "Driver Not Loaded" : "Other";
-}
+const char* nvmlErrorString(int code) { return "Other"; }
