@@ -7,7 +7,7 @@ import os
 import pytest
 
 from disttest._config import process_context
-from disttest._config.options import OPTIONS, PLUGIN_PREFIX, Options
+from disttest._config.options import MARKER_ARGUMENTS, OPTIONS, PLUGIN_PREFIX, Options
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -40,8 +40,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if options.accept:
         os.environ["EXPECTTEST_ACCEPT"] = "1"
     for line in (
-        "distributed(world_size, backend, nodes, min_world_size, timeout, fresh, init, phases, "
-        "check_collectives, own_gpus, sanitize, seed_per_rank): "
+        f"distributed({', '.join(MARKER_ARGUMENTS)}): "
         "disttest runs this test on every rank of a process group",
         "single_process: disttest runs this test once, with no process group",
     ):
@@ -53,7 +52,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
         config.pluginmanager.register(Scheduler(config, options), "disttest-scheduler")
         config.pluginmanager.register(Summary(), "disttest-summary")
-        config.pluginmanager.register(dry_run_summary.ResultLines(), dry_run_summary.PLUGIN)
+        lines = dry_run_summary.ResultLines(may_judge_nothing="NotChecked" in options.allow)
+        config.pluginmanager.register(lines, dry_run_summary.PLUGIN)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The options of the command, which the pytest plugin has too, as `--disttest-*`."""
+"""The options, each declared once for the command, the plugin, the marker and its variable."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import argparse
 import dataclasses
 import itertools
 import math
-import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from disttest._config import backend_names
+from disttest import _backends
 from disttest._config.bazel import BazelEnvironment
-from disttest._config.process_context import DEFAULT_SEED
+from disttest._config.process_context import DEFAULT_SEED, read_switch
 
 PLUGIN_PREFIX = "--disttest-"
 LARGEST_WORLD = 256
@@ -21,14 +21,13 @@ LARGEST_WORLD = 256
 LARGEST_DRY_WORLD = 16384
 LARGER_WORLDS = f"dry_run and --join-job take up to {LARGEST_DRY_WORLD}"
 DEFAULT_TIMEOUT = 300.0
-_SANITIZE_VARIABLE = "DISTTEST_SANITIZE"
 
 
-def _backends(text: str) -> list[str]:
+def _backend_names(text: str) -> list[str]:
     names = [text] if ":" in text else text.split(",")
     if not all(name.strip() for name in names):
         raise argparse.ArgumentTypeError(f"{text!r} has an empty name; write, say, gloo,nccl")
-    return [backend_names.canonical(name.strip()) for name in names]
+    return [_backends.canonical(name.strip()) for name in names]
 
 
 def _whole_number(least: int, most: int) -> Callable[[str], int]:
@@ -70,9 +69,50 @@ def _modules(text: str) -> list[str]:
     return names
 
 
+def _kinds(text: str) -> list[str]:
+    return [kind.strip() for kind in text.split(",")]
+
+
+def _folder(text: str) -> Path:
+    return Path(text).absolute()
+
+
+class MarkerArgument(NamedTuple):
+    """An argument of the `distributed` marker."""
+
+    is_valid: Callable[[Any], bool]
+    expected: str
+    """Completes "it must be ..."."""
+
+
+def listed(value: Any) -> list[Any]:
+    """A marker takes one value in place of a list."""
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def _is_size(value: object) -> bool:
+    return type(value) is int and 1 <= value <= LARGEST_DRY_WORLD
+
+
+def _each(is_valid: Callable[[object], bool]) -> Callable[[object], bool]:
+    return lambda value: bool(listed(value)) and all(map(is_valid, listed(value)))
+
+
+_SIZE = MarkerArgument(_is_size, f"a whole number from 1 to {LARGEST_WORLD} ({LARGER_WORLDS})")
+_SIZES = MarkerArgument(_each(_is_size), f"{_SIZE.expected}, or a list of them")
+_NAMES = MarkerArgument(
+    _each(lambda name: isinstance(name, str) and bool(name)), "a name or a list"
+)
+_SWITCH = MarkerArgument(lambda value: isinstance(value, bool), "True or False")
+_SECONDS = MarkerArgument(
+    lambda value: type(value) in (int, float) and 0 < value <= sys.float_info.max,
+    "a finite number of seconds above 0",
+)
+
+
 @dataclasses.dataclass(frozen=True)
 class Option:
-    """The definition of one option."""
+    """The declaration of one option."""
 
     name: str
     help: str
@@ -80,6 +120,10 @@ class Option:
     """None for a switch."""
     parse: Callable[[str], Any] = str
     repeats: bool = False
+    marker: tuple[str, MarkerArgument] | None = None
+    """The marker's argument that sets it for one test, or adds to it if it repeats."""
+    variable: str | None = None
+    """The environment variable that turns the switch on."""
 
     @property
     def argparse_keywords(self) -> dict[str, Any]:
@@ -89,129 +133,168 @@ class Option:
         return {"action": action, "type": self.parse, "metavar": self.metavar, "help": self.help}
 
 
-OPTIONS = (
-    Option(
-        "backend",
-        "gloo (the default), nccl_sim, dry_run, gloo_cuda, nccl or any name that torch knows; "
-        "may repeat or be a comma list",
-        "NAME",
-        _backends,
-        repeats=True,
-    ),
-    Option(
-        "world-size",
-        "how many ranks (default 2); may repeat or be a comma list",
-        "N",
-        _world_sizes,
-        repeats=True,
-    ),
-    Option(
-        "simulate-nodes",
-        "split the ranks evenly among this many nodes on this host; may repeat or be a comma list",
-        "N",
-        _world_sizes,
-        repeats=True,
-    ),
-    Option("join-job", "run one world on all the processes of the torchrun or Slurm job"),
-    Option("shared-dir", "with --join-job, a folder that all hosts share, for tmp_path", "DIR"),
-    Option("case-timeout", f"the limit for each test (default {DEFAULT_TIMEOUT:g})", "S", _seconds),
-    Option(
-        "preload", "import this once, before ranks are forked", "MODULE", _modules, repeats=True
-    ),
-    Option(
-        "seed",
-        f"seeds torch, NumPy and random before each test (default {DEFAULT_SEED})",
-        "N",
-        _whole_number(0, 2**32 - 1),
-    ),
-    Option("seed-per-rank", "give each rank a seed of its own, derived from --seed"),
-    Option("sanitize", "also look for diverged replicas, wrong partners and missing barriers"),
-    Option("watch", "stay in the foreground, and rerun when a file changes"),
-    Option("accept", "write changed expectations instead of failing"),
-    Option("single-process", "treat every test as marked single_process"),
-    Option("share-gpu", "put all ranks on one GPU"),
-    Option("no-share-gpu", "fail if there are fewer GPUs than ranks"),
-    Option("recycle-after", "fork new ranks after this many tests", "N", _whole_number(1, 10**9)),
-    Option("report-dir", "where failures leave logs (default disttest-report)", "DIR"),
-    Option("no-diagnosis", "do not watch collectives: no deadlock or mismatch is then detected"),
-    Option(
-        "target-world-sizes",
-        "set by dist_py_test: the world sizes of all its targets",
-        "N",
-        _world_sizes,
-        repeats=True,
-    ),
-    Option(
-        "target-nodes",
-        "set by dist_py_test: the numbers of nodes of all its targets",
-        "N",
-        _world_sizes,
-        repeats=True,
-    ),
-)
+def _option(name: str, help: str, *how: Any, default: Any = None, **more: Any) -> Any:
+    option = Option(name, help, *how, **more)
+    default = () if option.repeats else default if option.metavar else False
+    return dataclasses.field(default=default, metadata={"option": option})
+
+
+def _list(name: str, help: str, metavar: str, parse: Callable[[str], Any], **more: Any) -> Any:
+    return _option(name, f"{help}; may repeat or be a comma list", metavar, parse, True, **more)
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The values of all options for one run."""
+    """The values of all options, for one run or one test."""
 
-    backends: tuple[str, ...]
-    """Empty if not given, like the next two."""
-    world_sizes: tuple[int, ...]
-    nodes: tuple[int, ...]
-    join_job: bool
-    shared_dir: Path | None
-    case_timeout: float
-    preload: tuple[str, ...]
-    seed: int
-    seed_per_rank: bool
-    sanitize: bool
-    watch: bool
-    accept: bool
-    single_process: bool
-    share_gpu: bool | None
-    """None to share only when there are too few."""
-    recycle_after: int | None
-    report_dir: Path | None
-    diagnosis: bool
-    target_world_sizes: tuple[int, ...]
-    target_nodes: tuple[int, ...]
-    any_given: bool
+    backends: tuple[str, ...] = _list(
+        "backend",
+        "gloo (the default), nccl_sim, dry_run, gloo_cuda, nccl or any name that torch knows",
+        "NAME",
+        _backend_names,
+    )
+    world_sizes: tuple[int, ...] = _list(
+        "world-size", "how many ranks (default 2)", "N", _world_sizes
+    )
+    nodes: tuple[int, ...] = _list(
+        "simulate-nodes",
+        "split the ranks evenly among this many nodes on this host",
+        "N",
+        _world_sizes,
+    )
+    join_job: bool = _option(
+        "join-job", "run one world on all the processes of the torchrun or Slurm job"
+    )
+    shared_dir: Path | None = _option(
+        "shared-dir", "with --join-job, a folder that all hosts share, for tmp_path", "DIR", _folder
+    )
+    case_timeout: float = _option(
+        "case-timeout",
+        f"the limit for each test (default {DEFAULT_TIMEOUT:g})",
+        "S",
+        _seconds,
+        default=DEFAULT_TIMEOUT,
+        marker=("timeout", _SECONDS),
+    )
+    preload: tuple[str, ...] = _list(
+        "preload", "import this once, before ranks are forked", "MODULE", _modules
+    )
+    seed: int = _option(
+        "seed",
+        f"seeds torch, NumPy and random before each test (default {DEFAULT_SEED})",
+        "N",
+        _whole_number(0, 2**32 - 1),
+        default=DEFAULT_SEED,
+    )
+    seed_per_rank: bool = _option(
+        "seed-per-rank",
+        "give each rank a seed of its own, derived from --seed",
+        marker=("seed_per_rank", _SWITCH),
+    )
+    sanitize: bool = _option(
+        "sanitize",
+        "also look for diverged replicas, missing barriers and orders taken from a set",
+        marker=("sanitize", _SWITCH),
+        variable="DISTTEST_SANITIZE",
+    )
+    allow: tuple[str, ...] = _list(
+        "allow", "let findings of this kind pass", "KIND", _kinds, marker=("allow", _NAMES)
+    )
+    watch: bool = _option("watch", "stay in the foreground, and rerun when a file changes")
+    accept: bool = _option("accept", "write changed expectations instead of failing")
+    single_process: bool = _option("single-process", "treat every test as marked single_process")
+    share_gpu: bool = _option("share-gpu", "put all ranks on one GPU")
+    no_share_gpu: bool = _option("no-share-gpu", "fail if there are fewer GPUs than ranks")
+    recycle_after: int | None = _option(
+        "recycle-after", "fork new ranks after this many tests", "N", _whole_number(1, 10**9)
+    )
+    report_dir: Path | None = _option(
+        "report-dir", "where failures leave logs (default disttest-report)", "DIR", _folder
+    )
+    no_diagnosis: bool = _option(
+        "no-diagnosis", "do not watch collectives: no deadlock or mismatch is then detected"
+    )
+    target_world_sizes: tuple[int, ...] = _list(
+        "target-world-sizes",
+        "set by dist_py_test: the world sizes of all its targets",
+        "N",
+        _world_sizes,
+    )
+    target_nodes: tuple[int, ...] = _list(
+        "target-nodes",
+        "set by dist_py_test: the numbers of nodes of all its targets",
+        "N",
+        _world_sizes,
+    )
+    any_given: bool = False
+    from_variables: tuple[tuple[str, object], ...] = ()
+    """The options that came from variables, which a rerun need not have."""
 
     @classmethod
     def read(cls, parsed: argparse.Namespace) -> Options:
-        given = {
-            option.name: getattr(parsed, f"disttest_{option.name.replace('-', '_')}", None)
-            for option in OPTIONS
-        }
-        if given["share-gpu"] and given["no-share-gpu"]:
-            raise ValueError("give either --share-gpu or --no-share-gpu, not both")
-        if given["sanitize"] and given["no-diagnosis"]:
-            raise ValueError("--sanitize needs to watch the collectives: leave out --no-diagnosis")
-        _check_topology(given)
-        seeds = (given["seed"], BazelEnvironment.read().seed, DEFAULT_SEED)
-        return cls(
-            backends=tuple(dict.fromkeys(given["backend"] or ())),
-            world_sizes=tuple(dict.fromkeys(given["world-size"] or ())),
-            nodes=tuple(dict.fromkeys(given["simulate-nodes"] or ())),
-            join_job=bool(given["join-job"]),
-            shared_dir=Path(given["shared-dir"]).absolute() if given["shared-dir"] else None,
-            case_timeout=given["case-timeout"] or DEFAULT_TIMEOUT,
-            preload=tuple(given["preload"] or ()),
-            seed=next(seed for seed in seeds if seed is not None),
-            seed_per_rank=bool(given["seed-per-rank"]),
-            sanitize=bool(given["sanitize"]) or os.environ.get(_SANITIZE_VARIABLE) == "1",
-            watch=bool(given["watch"]),
-            accept=bool(given["accept"]),
-            single_process=bool(given["single-process"]),
-            share_gpu=False if given["no-share-gpu"] else given["share-gpu"],
-            recycle_after=given["recycle-after"],
-            report_dir=Path(given["report-dir"]).absolute() if given["report-dir"] else None,
-            diagnosis=not given["no-diagnosis"],
-            target_world_sizes=tuple(given["target-world-sizes"] or ()),
-            target_nodes=tuple(given["target-nodes"] or ()),
-            any_given=any(value is not None for value in given.values()),
+        """Raises ValueError for a bad variable, and for options that do not go together."""
+        given: dict[str, Any] = {}
+        implied: dict[str, Any] = {}
+        for field, option in _OPTIONS_BY_FIELD.items():
+            value = getattr(parsed, f"disttest_{option.name.replace('-', '_')}", None)
+            if value is not None:
+                given[field] = tuple(dict.fromkeys(value)) if option.repeats else value
+            if option.variable and read_switch(option.variable):
+                implied[field] = True
+        if (seed := BazelEnvironment.read().seed) is not None:
+            implied["seed"] = seed
+        names = (
+            (_OPTIONS_BY_FIELD[field].name, implied[field]) for field in implied.keys() - given
         )
+        options = cls(**implied | given, any_given=bool(given), from_variables=tuple(sorted(names)))
+        options._check()
+        return options
+
+    def marked(self, arguments: dict[str, Any]) -> Options:
+        """These options for a test whose marker has those arguments."""
+        changes: dict[str, Any] = {}
+        for field, option in _OPTIONS_BY_FIELD.items() if arguments else ():
+            if option.marker and (value := arguments.get(option.marker[0])) is not None:
+                changes[field] = (
+                    (*getattr(self, field), *listed(value)) if option.repeats else value
+                )
+        return dataclasses.replace(self, **changes) if changes else self
+
+    def _check(self) -> None:
+        if self.share_gpu and self.no_share_gpu:
+            raise ValueError("give either --share-gpu or --no-share-gpu, not both")
+        if self.sanitize and self.no_diagnosis:
+            is_implied = "sanitize" in dict(self.from_variables)
+            source = _OPTIONS_BY_FIELD["sanitize"].variable if is_implied else "--sanitize"
+            raise ValueError(f"{source} needs to watch the collectives: leave out --no-diagnosis")
+        if self.join_job and self.nodes:
+            raise ValueError("the nodes of --join-job are real: leave out --simulate-nodes")
+        if self.shared_dir and not self.join_job:
+            raise ValueError("--shared-dir is for the hosts of --join-job: give both, or neither")
+        for size, nodes in itertools.product(self.world_sizes, self.nodes):
+            if problem := uneven_split(size, nodes):
+                raise ValueError(f"--simulate-nodes: {problem}")
+        for size, backend in itertools.product(self.world_sizes, self.backends or [""]):
+            if not self.join_job and (problem := too_large(size, backend)):
+                raise ValueError(f"--world-size {problem}")
+
+
+_OPTIONS_BY_FIELD: dict[str, Option] = {
+    each.name: each.metadata["option"] for each in dataclasses.fields(Options) if each.metadata
+}
+OPTIONS = tuple(_OPTIONS_BY_FIELD.values())
+MARKER_ARGUMENTS = {
+    # These select among the run's combinations, or have no option.
+    "world_size": _SIZES,
+    "backend": _NAMES,
+    "nodes": _SIZES,
+    "min_world_size": _SIZE,
+    "phases": MarkerArgument(
+        lambda value: _SIZES.is_valid(value) and type(value) is not int, "a list of sizes"
+    ),
+    **dict.fromkeys(("fresh", "init", "check_collectives", "own_gpus"), _SWITCH),
+    **dict(option.marker for option in OPTIONS if option.marker),
+}
 
 
 def uneven_split(size: int, nodes: int) -> str | None:
@@ -225,18 +308,4 @@ def uneven_split(size: int, nodes: int) -> str | None:
 
 
 def too_large(size: int, backend: str) -> str | None:
-    return None if size <= LARGEST_WORLD or backend == backend_names.DRY_RUN else _wrong_size(size)
-
-
-def _check_topology(given: dict[str, Any]) -> None:
-    sizes = given["world-size"] or ()
-    if given["join-job"] and given["simulate-nodes"]:
-        raise ValueError("the nodes of --join-job are real: leave out --simulate-nodes")
-    if given["shared-dir"] and not given["join-job"]:
-        raise ValueError("--shared-dir is for the hosts of --join-job: give both, or neither")
-    for size, nodes in itertools.product(sizes, given["simulate-nodes"] or ()):
-        if problem := uneven_split(size, nodes):
-            raise ValueError(f"--simulate-nodes: {problem}")
-    for size, backend in itertools.product(sizes, given["backend"] or [""]):
-        if not given["join-job"] and (problem := too_large(size, backend)):
-            raise ValueError(f"--world-size {problem}")
+    return None if size <= LARGEST_WORLD or backend == _backends.DRY_RUN.name else _wrong_size(size)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
     import torch
 
     from disttest._protocol.events import Fault
+
+_TRUE = ("1", "true", "t", "yes", "y", "on")
+_FALSE = ("0", "false", "f", "no", "n", "off", "")
 
 DEFAULT_SEED = 1234
 # The most for which --sanitize holds a rank back in one test.
@@ -53,6 +57,16 @@ class RetryPolicy:
 
     accepts: Callable[[BaseException], bool]
     max_try: int | None
+
+
+def read_switch(variable: str) -> bool:
+    """The value of an environment variable that is true or false. Raises ValueError if neither."""
+    text = os.environ.get(variable, "")
+    if (word := text.strip().lower()) not in (*_TRUE, *_FALSE):
+        raise ValueError(
+            f"{variable} must be 1, true, yes or on, or 0, false, no or off, not {text!r}"
+        )
+    return word in _TRUE
 
 
 def retry_policies(item: object) -> tuple[RetryPolicy, ...]:

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import pytest
 
-from disttest._config import backend_names, process_context
+from disttest import _backends
+from disttest._config import process_context
 from disttest._config.options import Options
-from disttest._controller import doubts, expansion, torch_classes
+from disttest._controller import expansion, torch_classes, warning_filters
 from disttest._controller.lookahead import Lookahead, can_share_gang
 from disttest._controller.other_plugins import PLUGIN_TIMEOUT
 from disttest._controller.plans import PLAN, Plan
 from disttest._controller.preparation import Preparation, SetupFailure
 from disttest._controller.retries import Tries
-from disttest._diagnosis import causes
+from disttest._diagnosis import failures
 from disttest._diagnosis.verdict import Outcome, Verdict
-from disttest._dry_run.run import DryRun
 from disttest._evidence.records import Rules
 from disttest._gang.gang import Gang
 from disttest._gang.pool import Pool
@@ -26,7 +26,6 @@ from disttest._gang.spec import GangSpec
 from disttest._platform.gpu import placement
 from disttest._protocol import commands
 from disttest._protocol.events import Health
-from disttest._report.descriptions import headline
 
 
 @dataclasses.dataclass
@@ -77,7 +76,7 @@ class Attempts:
                 result.notes.append("not retried, since the rerun decorator does not accept this")
                 break
             tries.use_one(verdict)
-            retries.append(headline(verdict.causes[0], verdict))
+            retries.append(verdict.headline)
         if _was_hindered_by_ranks(item, result.verdict):
             expansion.amend(item, spec=item.stash[PLAN].spec._replace(single_process=True))
             result = self._run_phases(item, None, lookahead, Tries(()))
@@ -97,7 +96,7 @@ class Attempts:
         self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead, tries: Tries
     ) -> Result:
         plan = item.stash[PLAN]
-        if plan.spec.backend == backend_names.DRY_RUN and plan.spec.has_rank_variables:
+        if plan.spec.backend == _backends.DRY_RUN.name and plan.spec.has_rank_variables:
             return self._run_dry(item, tries)
         shared_folder = self._pool.new_test_folder()
         for phase, spec in enumerate(plan.specs):
@@ -111,8 +110,7 @@ class Attempts:
                 _key(successor) if successor and self._can_go_on_to(plan, successor) else None
             )
             command = _run_command(item, phase, shared_folder, following)
-            rules = Rules(timeout=plan.timeout, check_collectives=plan.check_collectives)
-            result = self._run_step(item, gang, command, rules, following is not None, tries)
+            result = self._run_step(item, gang, command, _rules(plan), following is not None, tries)
             if not _may_go_to_next_phase(result):
                 result.notes += _phase_notes(plan, phase)
                 break
@@ -120,9 +118,10 @@ class Attempts:
         return result
 
     def _run_dry(self, item: pytest.Item, tries: Tries) -> Result:
+        from disttest._dry_run.run import DryRun
+
         plan = item.stash[PLAN]
-        rules = Rules(timeout=plan.timeout, check_collectives=plan.check_collectives)
-        rules = _completed(rules, item, plan.spec, tries)
+        rules = _completed(_rules(plan), item, plan.spec, tries)
         for phase, spec in enumerate(plan.specs):
             command = _run_command(item, phase, Path())  # Each rank is given a folder of its own.
             dry = DryRun(self._pool, item, spec, command, rules, self._options.case_timeout).run()
@@ -170,8 +169,16 @@ class Attempts:
         )
 
 
+def _rules(plan: Plan) -> Rules:
+    return Rules(
+        timeout=plan.options.case_timeout,
+        check_collectives=plan.check_collectives,
+        allowed=frozenset(plan.options.allow),
+    )
+
+
 def _completed(rules: Rules, item: pytest.Item, spec: GangSpec, tries: Tries) -> Rules:
-    rules = dataclasses.replace(rules, may_retry=tries.any_left, is_error=doubts.is_error)
+    rules = dataclasses.replace(rules, may_retry=tries.any_left, is_error=warning_filters.is_error)
     if (limit := item.stash.get(PLUGIN_TIMEOUT, rules.timeout)) < rules.timeout:
         rules = dataclasses.replace(rules, timeout=limit, timeout_source="pytest-timeout's limit")
     return dataclasses.replace(rules, sanitize=True) if spec.sanitize else rules
@@ -186,7 +193,13 @@ def _run_command(
 ) -> commands.RunTest:
     plan = item.stash[PLAN]
     return commands.RunTest(
-        _key(item), following, folder, phase, plan.check_collectives, plan.xfail, plan.seed_per_rank
+        _key(item),
+        following,
+        folder,
+        phase,
+        plan.check_collectives,
+        plan.xfail,
+        plan.options.seed_per_rank,
     )
 
 
@@ -207,8 +220,7 @@ def _may_go_to_next_phase(result: Result) -> bool:
 def _passed_too_early(verdict: Verdict) -> bool:
     """A strict xfail that has passed may yet fail in a later phase."""
     return verdict.failed and all(
-        isinstance(cause, causes.RejectedReport) and cause.is_unexpected_pass
-        for cause in verdict.causes
+        isinstance(cause, failures.UnexpectedPass) for cause in verdict.causes
     )
 
 
@@ -217,7 +229,7 @@ def _was_hindered_by_ranks(item: pytest.Item, verdict: Verdict) -> bool:
     if not verdict.failed or verdict.stopper or item.stash[PLAN].spec.single_process:
         return False
     first = verdict.causes[0]
-    if not isinstance(first, causes.Exceptions) or not torch_classes.is_plain_neighbour(item):
+    if not isinstance(first, failures.Exceptions) or not torch_classes.is_plain_neighbour(item):
         return False
     if "default process group twice" in first.first.message:
         return True

@@ -6,18 +6,17 @@ import dataclasses
 import itertools
 import math
 import reprlib
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pytest
 
-from disttest._config import backend_names, process_context
+from disttest import _backends
+from disttest._config import process_context
 from disttest._config.options import (
-    LARGER_WORLDS,
-    LARGEST_DRY_WORLD,
-    LARGEST_WORLD,
+    MARKER_ARGUMENTS,
     Options,
+    listed,
     too_large,
     uneven_split,
 )
@@ -35,11 +34,11 @@ class Plan:
     nodeid: str
     """As the ranks know the test: without the combination."""
     spec: GangSpec
-    timeout: float
+    options: Options
+    """Those of the run, with the test's marker applied."""
     fresh: bool = False
     phases: tuple[int, ...] = ()
     check_collectives: bool = True
-    seed_per_rank: bool = False
     skip_reason: str | None = None
     error: str | None = None
     xfail: Mapping[str, Any] | None = None
@@ -60,40 +59,6 @@ class Plan:
 
 
 PLAN = pytest.StashKey[Plan]()
-
-
-def _is_size(value: object) -> bool:
-    return type(value) is int and 1 <= value <= LARGEST_DRY_WORLD
-
-
-def _is_seconds(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value <= sys.float_info.max
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple | range) else [value]
-
-
-def _each(is_valid: Callable[[object], bool]) -> Callable[[object], bool]:
-    return lambda value: bool(_listed(value)) and all(map(is_valid, _listed(value)))
-
-
-_SIZE = f"a whole number from 1 to {LARGEST_WORLD} ({LARGER_WORLDS})"
-_SWITCH = (lambda value: isinstance(value, bool), "True or False")
-_ARGUMENTS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "world_size": (_each(_is_size), f"{_SIZE}, or a list of them"),
-    "backend": (_each(lambda name: isinstance(name, str) and bool(name)), "a name or a list"),
-    "nodes": (_each(_is_size), f"{_SIZE}, or a list of them"),
-    "min_world_size": (_is_size, _SIZE),
-    "timeout": (_is_seconds, "a finite number of seconds above 0"),
-    "phases": (lambda value: _each(_is_size)(value) and type(value) is not int, "a list of sizes"),
-    "fresh": _SWITCH,
-    "init": _SWITCH,
-    "check_collectives": _SWITCH,
-    "own_gpus": _SWITCH,
-    "sanitize": _SWITCH,
-    "seed_per_rank": _SWITCH,
-}
 
 
 class Planner:
@@ -119,17 +84,16 @@ class Planner:
         single_process |= item.get_closest_marker("single_process") is not None
         if not self._takes_all and (single_process or not self._asks_for_ranks(item, marks)):
             return []
-        plan = Plan(item.nodeid, self.first_spec, self._options.case_timeout)
+        plan = Plan(item.nodeid, self.first_spec, self._options)
         given = marker_arguments(item)
         if problem := _problem(marks, given):
             return [dataclasses.replace(plan, error=f"@pytest.mark.distributed: {problem}")]
         plan = dataclasses.replace(
             plan,
-            timeout=given.get("timeout", plan.timeout),
+            options=self._options.marked(given),
             fresh=given.get("fresh", False),
             phases=tuple(given.get("phases", ())),
             check_collectives=given.get("check_collectives", True),
-            seed_per_rank=given.get("seed_per_rank", self._options.seed_per_rank),
         )
         if single_process:
             return [dataclasses.replace(plan, spec=plan.spec._replace(single_process=True))]
@@ -137,9 +101,9 @@ class Planner:
 
     def _combinations(self, plan: Plan, given: dict[str, Any]) -> list[Plan]:
         options = self._options
-        backends = list(map(backend_names.canonical, _listed(given.get("backend", ()))))
-        sizes = _listed(given.get("world_size", plan.phases[:1]))
-        counts = _listed(given.get("nodes", ()))
+        backends = list(map(_backends.canonical, listed(given.get("backend", ()))))
+        sizes = listed(given.get("world_size", plan.phases[:1]))
+        counts = listed(given.get("nodes", ()))
         least = given.get("min_world_size", 1)
         missing = _missing_target("world size", "world_sizes", sizes, options.target_world_sizes)
         missing = missing or _missing_target("node count", "nodes", counts, options.target_nodes)
@@ -155,7 +119,7 @@ class Planner:
                 spec = self._spec(backend, size, nodes, is_asked_for=bool(counts))._replace(
                     init=given.get("init", True),
                     own_gpus=given.get("own_gpus", False),
-                    sanitize=given.get("sanitize", options.sanitize),
+                    sanitize=plan.options.sanitize,
                 )
                 reason = None
                 if backends and backend not in backends:
@@ -176,7 +140,7 @@ class Planner:
         return nodes * math.ceil(max(least, DEFAULT_WORLD_SIZE) / nodes)
 
     def _spec(self, backend: str, size: int, nodes: int, is_asked_for: bool) -> GangSpec:
-        takes_first_ranks = not is_asked_for and backend != backend_names.DRY_RUN
+        takes_first_ranks = not is_asked_for and backend != _backends.DRY_RUN.name
         return GangSpec(backend, size, nodes=nodes, hosts=self._hosts if takes_first_ranks else ())
 
     def _placed(self, plan: Plan, given: dict[str, Any]) -> Plan:
@@ -186,7 +150,7 @@ class Planner:
                 is_own = "nodes" in given and not (self._options.world_sizes and not plan.phases)
                 kind = "error" if is_own else "skip_reason"
                 return dataclasses.replace(plan, **{kind: problem})  # type: ignore[arg-type]
-            if self._hosts and spec.backend != backend_names.DRY_RUN:
+            if self._hosts and spec.backend != _backends.DRY_RUN.name:
                 if not self._fits_job(spec):
                     where = "" if spec.hosts else f" on {spec.nodes} nodes"
                     places = " + ".join(map(str, self._hosts))
@@ -208,7 +172,9 @@ class Planner:
         if _takes_ranks_itself(item):
             return True
         if marks and self._project_owns_marker():
-            return any(mark.kwargs and mark.kwargs.keys() <= _ARGUMENTS.keys() for mark in marks)
+            return any(
+                mark.kwargs and mark.kwargs.keys() <= MARKER_ARGUMENTS.keys() for mark in marks
+            )
         return bool(marks)
 
     def _project_owns_marker(self) -> bool:
@@ -251,14 +217,31 @@ def _problem(marks: list[pytest.Mark], given: dict[str, Any]) -> str | None:
     if any(mark.args for mark in marks):
         return "takes keyword arguments only; write, say, distributed(world_size=4)"
     for name, value in given.items():
-        if name not in _ARGUMENTS:
-            return f"has no argument {name!r}; it takes {', '.join(_ARGUMENTS)}"
-        is_valid, expected = _ARGUMENTS[name]
+        if name not in MARKER_ARGUMENTS:
+            return f"has no argument {name!r}; it takes {', '.join(MARKER_ARGUMENTS)}"
+        is_valid, expected = MARKER_ARGUMENTS[name]
         if not is_valid(value):
             return f"{name} must be {expected}, not {reprlib.repr(value)}"
     if "phases" in given and "world_size" in given:
         return "give `phases` or `world_size`, not both: the first phase sets the world size"
-    return None
+    return refusal_to_allow(listed(given.get("allow", ())))
+
+
+def refusal_to_allow(kinds: Sequence[str]) -> str | None:
+    if not kinds:  # Spares a project that has no tests on ranks the import.
+        return None
+    from disttest import _checks
+
+    problem = _checks.refusal_to_allow(kinds)
+    return problem and f"allow: {problem}"
+
+
+def options_for(item: pytest.Item, options: Options) -> Options:
+    """Those for a test that has no plan, since it is one of torch's own cases."""
+    given = marker_arguments(item)
+    if problem := _problem(list(item.iter_markers("distributed")), given):
+        pytest.fail(f"@pytest.mark.distributed: {problem}", pytrace=False)
+    return options.marked(given)
 
 
 def _missing_target(

@@ -12,7 +12,7 @@ import pytest
 from disttest._config.options import Options
 from disttest._controller.lookahead import Lookahead
 from disttest._controller.plans import PLAN
-from disttest._diagnosis.findings.divergence import collection_difference
+from disttest._diagnosis.divergence import collection_difference
 from disttest._diagnosis.verdict import Outcome, Verdict
 from disttest._evidence.records import Rules
 from disttest._gang.gang import LEAST_START_TIMEOUT, Gang

@@ -14,18 +14,15 @@ from typing import Any, Literal
 
 import pytest
 
-from disttest import errors
-from disttest._config import backend_names
+from disttest import _backends, errors
 from disttest._config.bazel import BazelEnvironment
-from disttest._config.options import Options
-from disttest._controller import doubts
+from disttest._config.options import Options, listed
+from disttest._controller import warning_filters
 from disttest._controller.attempts import Result
 from disttest._controller.plans import PLAN, marker_arguments
 from disttest._controller.rerun_line import rerun_command
-from disttest._diagnosis import causes
-from disttest._diagnosis.findings import divergence
+from disttest._diagnosis import divergence, failures, hangs
 from disttest._diagnosis.verdict import Outcome, Verdict
-from disttest._dry_run import notes as dry_run_notes
 from disttest._dry_run import summary as dry_run_summary
 from disttest._evidence import wording
 from disttest._evidence.records import RankRecord
@@ -35,10 +32,8 @@ from disttest._platform.gpu.placement import shared_memory_note
 from disttest._protocol import events
 from disttest._report import summary
 from disttest._report.artifacts import DEFAULT_FOLDER, Artifacts
-from disttest._report.descriptions import hangs, headline
 from disttest._report.explanation import Explanation
 
-_GAPS = "the ranks issued calls faster than they could be read, so none was checked"
 _When = Literal["setup", "call", "teardown"]
 _Outcome = Literal["passed", "failed", "skipped"]
 
@@ -50,7 +45,6 @@ class Reporter:
         self._config = config
         self._options = options
         self._bazel = BazelEnvironment.read()
-        self._told_bazel: set[str] = set()
         given = options.report_dir or self._bazel.outputs_dir
         self.artifacts = Artifacts(
             given or config.invocation_params.dir / DEFAULT_FOLDER,
@@ -75,7 +69,7 @@ class Reporter:
             reports = self._failed(item, result)
             reports[-2].start, reports[-2].duration = start, time.time() - start
         elif verdict.undecided:
-            reports = [_undecided(item, verdict), _report(item, "teardown")]
+            reports = [_undecided(item, verdict.undecided), _report(item, "teardown")]
         else:
             own = _reports_of_one_rank(verdict)
             reports = [
@@ -133,7 +127,9 @@ class Reporter:
         explanation = Explanation(self._config, verdict)
         text = str(explanation.representation())
         outputs = "".join({record.output: None for record in verdict.records})
-        uses_nccl = PLAN in item.stash and backend_names.uses_nccl(item.stash[PLAN].spec.backend)
+        uses_nccl = PLAN in item.stash and _backends.uses(
+            item.stash[PLAN].spec.backend, _backends.NCCL
+        )
         is_backend_fault = any(
             isinstance(cause.error, errors.BackendError) for cause in verdict.causes
         )
@@ -182,20 +178,16 @@ class Reporter:
             notes.append((summary.RETRIES_PROPERTY, text))
             if has_passed:
                 self._bazel.warn(f"Passed on retry: {item.nodeid} {text}")
-        results = filter(None, (record.result for record in verdict.records))
-        checks_off = {text: None for each in results for text in each.checks_off}
-        if verdict.has_gaps:
-            checks_off[_GAPS] = None
-        for text in checks_off:
-            notes.append((summary.CHECKS_OFF_PROPERTY, text))
-            if text not in self._told_bazel:
-                self._told_bazel.add(text)
-                self._bazel.warn(f"Checks were off: {text}")
-        if verdict.undecided:
+        for finding in verdict.allowed:
             notes.append(
-                (dry_run_summary.UNDECIDED_PROPERTY, text := dry_run_notes.undecided(verdict))
+                (
+                    summary.ALLOWED_PROPERTY,
+                    f"allowed {finding.kind}: {finding.headline(verdict.rules)}",
+                )
             )
-            self._bazel.warn(f"{item.nodeid}: {text}")
+        if verdict.undecided:
+            notes.append((dry_run_summary.UNDECIDED_PROPERTY, verdict.undecided))
+            self._bazel.warn(f"{item.nodeid}: {verdict.undecided}")
         elif verdict.rules.is_dry_run:
             notes.append((dry_run_summary.CHECKED_PROPERTY, dry_run_summary.CHECKED))
         result.notes.extend(text for _, text in notes)
@@ -204,17 +196,17 @@ class Reporter:
     def _failed(self, item: pytest.Item, result: Result) -> list[pytest.TestReport]:
         verdict = result.verdict
         first = verdict.causes[0]
-        raised = first.first if isinstance(first, causes.Exceptions) else None
+        raised = first.first if isinstance(first, failures.Exceptions) else None
         when = raised.when if raised else "call"
         teardown = _report(item, "teardown")
         own = _reports_of_one_rank(verdict)
         teardown.user_properties = list(own[-1]["user_properties"]) if own else []
         if verdict.xfail_reason is not None:
-            call = _report(item, "call", "skipped", headline(first, verdict))
+            call = _report(item, "call", "skipped", verdict.headline)
             call.wasxfail = verdict.xfail_reason
             return [_report(item, "setup"), call, teardown]
         if result.reported_under is not None:
-            longrepr = f"{headline(first, verdict)}\nSee {result.reported_under}"
+            longrepr = f"{verdict.headline}\nSee {result.reported_under}"
         else:
             longrepr = self.explain(item, verdict, result.notes)
         if when == "setup" or not result.reached_test:
@@ -241,12 +233,12 @@ class Reporter:
                 own = (
                     cause
                     for cause in verdict.causes
-                    if isinstance(cause, causes.Exceptions)
+                    if isinstance(cause, failures.Exceptions)
                     and cause.first.subtest
                     and title.endswith(cause.first.subtest)
                 )
                 if cause := next(own, None):
-                    report.longrepr = headline(cause, verdict)
+                    report.longrepr = cause.headline(verdict.rules)
             yield report
 
     def _adopt(self, item: pytest.Item, data: events.SerializedReport) -> pytest.TestReport:
@@ -256,8 +248,8 @@ class Reporter:
         return config.hook.pytest_report_from_serializable(config=config, data=renamed)  # type: ignore[no-any-return]
 
     def _pass_on_warnings(self, item: pytest.Item, verdict: Verdict) -> None:
-        for doubt in verdict.doubts:
-            doubts.warn(doubt)
+        for warning in verdict.warnings:
+            warning_filters.warn(warning)
         seen = [each for r in verdict.records if r.result for each in r.result.warnings]
         for name, text, path, line in dict.fromkeys(seen):
             # The class itself may live in a module that only the ranks have imported.
@@ -290,13 +282,13 @@ def _skip(item: pytest.Item, reason: str) -> pytest.TestReport:
     return _report(item, "setup", "skipped", (str(item.path), line, f"Skipped: {reason}"))
 
 
-def _undecided(item: pytest.Item, verdict: Verdict) -> pytest.TestReport:
+def _undecided(item: pytest.Item, why: str) -> pytest.TestReport:
     """A skip; but an error if the test is for dry runs alone, and so would never be checked."""
     named = marker_arguments(item).get("backend", ())
-    backends = set(map(backend_names.canonical, [named] if isinstance(named, str) else named))
-    if backends == {backend_names.DRY_RUN}:
-        return _report(item, "setup", "failed", dry_run_notes.undecided(verdict))
-    return _skip(item, dry_run_notes.undecided(verdict))
+    backends = set(map(_backends.canonical, listed(named)))
+    if backends == {_backends.DRY_RUN.name}:
+        return _report(item, "setup", "failed", why)
+    return _skip(item, why)
 
 
 def _reports_of_one_rank(verdict: Verdict) -> Sequence[events.SerializedReport]:

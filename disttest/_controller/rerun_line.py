@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 
 import pytest
 
-from disttest._config import backend_names, process_context
+from disttest import _backends
+from disttest._config import process_context
 from disttest._config.bazel import BazelEnvironment
 from disttest._config.options import OPTIONS, PLUGIN_PREFIX, Options
 from disttest._controller.plans import PLAN
@@ -52,24 +53,18 @@ def _under_bazel(
     given = {argument.partition("=")[0] for argument in arguments}
     arguments += [
         f"--{name}" if value is True else f"--{name}={value}"
-        for name, value in _from_variables(options).items()
+        for name, value in options.from_variables
         if f"--{name}" not in given
     ]
     plan = item.stash.get(PLAN, None)
-    gpu = ["--config=gpu"] if plan and backend_names.uses_gpus(plan.spec.backend) else []
+    gpu = ["--config=gpu"] if plan and _backends.uses_gpus(plan.spec.backend) else []
     extra = [f"--test_arg={argument}" for argument in arguments]
     return ["bazel", "test", *gpu, target, f"--test_filter={item.nodeid}", *extra]
 
 
-def _from_variables(options: Options) -> dict[str, object]:
-    """The options that may have come from variables, which the next run need not have."""
-    seed = {"seed": options.seed} if options.seed != process_context.DEFAULT_SEED else {}
-    return seed | ({"sanitize": True} if options.sanitize else {})
-
-
 def _own_settings(item: pytest.Item, options: Options) -> Iterator[str]:
     """Each option of disttest that was given, as `name` or `name=value`."""
-    plan, implied = item.stash.get(PLAN, None), _from_variables(options)
+    plan, implied = item.stash.get(PLAN, None), dict(options.from_variables)
     for option in OPTIONS:
         value = implied.get(option.name, item.config.getoption(PLUGIN_PREFIX + option.name))
         if value is None or option.name in _OWN_LEFT_OUT:

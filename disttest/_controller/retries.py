@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from disttest._config.process_context import RetryPolicy
-from disttest._diagnosis import causes
+from disttest._diagnosis import divergence, failures, hangs
 from disttest._diagnosis.verdict import Verdict
-from disttest._report.descriptions import headline
+from disttest._evidence.finding import Finding
 
 
 class Tries:
@@ -25,7 +25,7 @@ class Tries:
         """Whether the first cause is one to try again after."""
         return self._policy_for(verdict) is not None
 
-    def obstacles(self, verdict: Verdict) -> list[causes.Cause]:
+    def obstacles(self, verdict: Verdict) -> list[Finding]:
         """The causes that no policy accepts, and that a retry would therefore hide."""
         return [each for each in verdict.independent_causes if not self._accepting(each, verdict)]
 
@@ -39,17 +39,17 @@ class Tries:
         if not verdict.failed or verdict.stopper or verdict.xfail_reason is not None:
             return None
         first = _raised_as(verdict.causes[0])
-        if isinstance(first, causes.Exceptions) and first.first.when != "call":
+        if isinstance(first, failures.Exceptions) and first.first.when != "call":
             return None
         return next(filter(self._has_tries_left, self._accepting(first, verdict)), None)
 
-    def _accepting(self, cause: causes.Cause, verdict: Verdict) -> Sequence[int]:
+    def _accepting(self, cause: Finding, verdict: Verdict) -> Sequence[int]:
         cause = _raised_as(cause)
-        if isinstance(cause, causes.Exceptions):
+        if isinstance(cause, failures.Exceptions):
             return cause.first.retry_policies
-        if isinstance(cause, causes.LoneSkip) or not self._policies:
+        if isinstance(cause, divergence.LoneSkip) or not self._policies:
             return ()
-        error = cause.error or RuntimeError(headline(cause, verdict))
+        error = cause.error or RuntimeError(cause.headline(verdict.rules))
         return [index for index, policy in enumerate(self._policies) if policy.accepts(error)]
 
     def _has_tries_left(self, index: int) -> bool:
@@ -57,5 +57,5 @@ class Tries:
         return most is None or self._counts[index] < most
 
 
-def _raised_as(cause: causes.Cause) -> causes.Cause:
-    return cause.timed_out if isinstance(cause, causes.LateArrival) else cause
+def _raised_as(cause: Finding) -> Finding:
+    return cause.timed_out if isinstance(cause, hangs.LateArrival) else cause

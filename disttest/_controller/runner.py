@@ -18,7 +18,7 @@ from disttest._controller.lookahead import Lookahead
 from disttest._controller.plans import PLAN
 from disttest._controller.preparation import Preparation
 from disttest._controller.reporting import Reporter
-from disttest._diagnosis import causes
+from disttest._diagnosis import failures, hangs
 from disttest._evidence import wording
 from disttest._evidence.records import RankRecord
 from disttest._evidence.rows import Row
@@ -180,9 +180,9 @@ class Runner:
             note := infrastructure.full_folder_note(self._pool.zygotes.first.scratch.root)
         ):
             result.notes.append(note)
-        if isinstance(stopper := verdict.stopper, causes.Interruption):
+        if isinstance(stopper := verdict.stopper, hangs.Interruption):
             item.session.shouldstop = stopper.reason
-        elif isinstance(stopper, causes.HostLost):
+        elif isinstance(stopper, failures.HostLost):
             item.session.shouldfail = (
                 f"{wording.nodes(stopper.ranks, verdict.rules.nodes)} was lost"
             )

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, TypeGuard
 
 import pytest
 
+from disttest._backends import DRY_RUN
 from disttest._config import environment, process_context
-from disttest._config.backend_names import DRY_RUN
 from disttest._config.options import Options
 from disttest._controller import expansion, torch_classes
 from disttest._controller.other_plugins import Adapters
-from disttest._controller.plans import PLAN, Planner
+from disttest._controller.plans import PLAN, Planner, refusal_to_allow
 from disttest._protocol.commands import NodeKey
 from disttest._protocol.places import Place
 
@@ -32,6 +32,8 @@ class Scheduler:
     """The plugin that gives each test its plans, and orders them so that gangs are shared."""
 
     def __init__(self, config: pytest.Config, options: Options) -> None:
+        if problem := refusal_to_allow(options.allow):
+            raise pytest.UsageError(f"--{problem}")
         self._config = config
         self._options = options
         self._takes_all = config.pluginmanager.has_plugin(process_context.LAUNCHER_PLUGIN)
@@ -171,7 +173,7 @@ def _places_in_job(config: pytest.Config, options: Options) -> tuple[int, ...]:
     from disttest._gang.pool import CLUSTER
 
     places = config.stash[CLUSTER].places
-    if max(options.world_sizes, default=0) > sum(places) and options.backends != (DRY_RUN,):
+    if max(options.world_sizes, default=0) > sum(places) and options.backends != (DRY_RUN.name,):
         raise pytest.UsageError(
             f"--world-size {max(options.world_sizes)} exceeds the job's {sum(places)} processes"
         )

@@ -21,17 +21,22 @@ from disttest._config import environment
 from disttest._config.options import DEFAULT_TIMEOUT, Options
 from disttest._controller import torch_classes
 from disttest._controller.attempts import Result, TorchCase
-from disttest._controller.plans import marker_arguments
+from disttest._controller.plans import marker_arguments, options_for
 from disttest._controller.reporting import Reporter
+from disttest._evidence.finding import NOT_CHECKED
 from disttest._evidence.records import Rules
 from disttest._gang.spec import GangSpec, TorchSpawn
-from disttest._platform import torch_private
 from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._protocol import commands
-from disttest._report.descriptions import headline
+from disttest._torch import harness, hooks
+from disttest._torch.hook import Feature, NotChecked
 
 # A class that overrides one of these manages its processes itself, and is left to do so.
-_OWN_SUPERVISION = ("_join_processes", "_check_return_codes", "_worker_loop")
+_OWN_SUPERVISION = (hooks.JOIN_PROCESSES, hooks.CHECK_EXIT_CODES, hooks.WORKER_LOOP)
+_NEVER_STARTED = (
+    "{} never started its ranks, so the test did not run. Call self._spawn_processes() in its "
+    "setUp, and give it a world_size of 1 or more"
+)
 
 
 class TorchCases:
@@ -48,16 +53,23 @@ class TorchCases:
         self._reporter = reporter
         self._options = options
         self._spec = spec
-        self._harness = harness = torch_private.test_harness()
+        self._harness = harness.module()
         self._item: Any = None
         self._next_class: type | None = None
         self._result: Result | None = None
         self._failure: InfrastructureFailure | None = None
         self._specs: dict[type, GangSpec] = {}
-        if hasattr(harness.MultiProcessTestCase, "_start_processes"):
-            self._take_over_per_test_processes(harness.MultiProcessTestCase)
-        if hasattr(getattr(harness, "MultiProcContinuousTest", None), "_worker_run_main_wait"):
-            self._take_over_lasting_processes(harness.MultiProcContinuousTest)
+        rows = [row for row in hooks.TABLE if row.needed_for is Feature.TORCH_CASES]
+        if all(row.is_present() for row in rows):
+            self._take_over_per_test_processes()
+            self._take_over_lasting_processes()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """Without the hooks such a test would be left to torch, and no check would see it."""
+        is_torchs = torch_classes.runs_its_own_ranks(getattr(item, "cls", None))
+        if is_torchs and NOT_CHECKED not in options_for(item, self._options).allow:
+            hooks.require(Feature.TORCH_CASES)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_protocol(
@@ -72,10 +84,8 @@ class TorchCases:
                 return (yield)
         finally:
             is_last = self._next_class is not self._item.cls
-            if is_last and "_processes_spawned" in vars(
-                self._item.cls
-            ):  # Or a subclass inherits it.
-                self._item.cls._processes_spawned = False
+            if is_last and hooks.HAS_SPAWNED.name in vars(self._item.cls):
+                setattr(self._item.cls, hooks.HAS_SPAWNED.name, False)  # Or a subclass inherits it.
             if self._failure is not None:  # It could not get out through unittest as itself.
                 raise self._failure
 
@@ -91,21 +101,22 @@ class TorchCases:
 
     def _is_ours(self, case: type) -> bool:
         return not any(
-            name in vars(base) and base.__module__ != self._harness.__name__
+            row.name in vars(base) and base.__module__ != self._harness.__name__
             for base in case.__mro__
-            for name in _OWN_SUPERVISION
+            for row in _OWN_SUPERVISION
         )
 
     def _note_spawn(self, case: type, size: int) -> None:
         spawn = TorchSpawn(case, tuple(os.environ.items()))
-        given = marker_arguments(self._item) if self._item else {}
-        sanitize = given.get("sanitize", self._options.sanitize)
+        sanitize = (
+            options_for(self._item, self._options) if self._item else self._options
+        ).sanitize
         self._specs[case] = self._spec._replace(
             size=int(size), torch_spawn=spawn, sanitize=sanitize
         )
 
-    def _take_over_per_test_processes(self, base: Any) -> None:
-        start_processes, join_processes = base._start_processes, base._join_processes
+    def _take_over_per_test_processes(self) -> None:
+        start_processes, join_processes = hooks.START_PROCESSES.value, hooks.JOIN_PROCESSES.value
 
         def start(case: Any, process_class: object) -> None:
             if self._is_ours(type(case)) and type(case) is getattr(self._item, "cls", None):
@@ -114,7 +125,10 @@ class TorchCases:
                 start_processes(case, process_class)
 
         def join(case: Any, test: Callable[[], None]) -> None:
-            if (spec := self._specs.pop(type(case), None)) is None:
+            spec = self._specs.pop(type(case), None)
+            if not (spec.size if spec else case.processes):
+                raise NotChecked(_NEVER_STARTED.format(type(case).__name__))
+            if spec is None:
                 join_processes(case, test)
                 return
             rules = Rules(
@@ -124,10 +138,11 @@ class TorchCases:
             )
             self._run(case, spec, rules, {"fake_pg": getattr(case, "fake_pg", False)})
 
-        base._start_processes, base._join_processes = start, join
+        hooks.START_PROCESSES.set(start)
+        hooks.JOIN_PROCESSES.set(join)
 
-    def _take_over_lasting_processes(self, base: Any) -> None:
-        spawn_processes, wrap_test = base._spawn_processes.__func__, base._worker_run_main_wait
+    def _take_over_lasting_processes(self) -> None:
+        spawn_processes, wrap_test = hooks.SPAWN_PROCESSES.value.__func__, hooks.WRAP_TEST.value
 
         def spawn(case: Any, world_size: int) -> None:
             if not self._is_ours(case):
@@ -146,7 +161,8 @@ class TorchCases:
             is_ours = self._is_ours(type(case))
             return types.MethodType(run, case) if is_ours else wrap_test(case, test)
 
-        base._spawn_processes, base._worker_run_main_wait = classmethod(spawn), wrap
+        hooks.SPAWN_PROCESSES.set(classmethod(spawn))
+        hooks.WRAP_TEST.set(wrap)
 
     def _run(self, case: Any, spec: GangSpec, rules: Rules, keywords: Mapping[str, Any]) -> None:
         try:
@@ -160,7 +176,7 @@ class TorchCases:
         if verdict.xfail_reason is not None:
             pytest.xfail(verdict.xfail_reason)
         if verdict.failed:
-            raise AssertionError(headline(verdict.causes[0], verdict))
+            raise AssertionError(verdict.headline)
         if skipped := verdict.records[0].skipped:
             raise unittest.SkipTest(skipped.reason)
 
@@ -185,5 +201,6 @@ class TorchCases:
             rules,
             timeout=given.get("timeout", timeout),
             check_collectives=given.get("check_collectives", True),
+            allowed=frozenset(options_for(item, self._options).allow),
         )
         return TorchCase(spec, command, rules, is_lasting and self._next_class is type(case))

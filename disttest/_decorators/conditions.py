@@ -9,7 +9,8 @@ import unittest
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from disttest._config import backend_names, process_context
+from disttest import _backends
+from disttest._config import process_context
 from disttest._decorators.arguments import require_count, require_name, require_plain_function
 
 if TYPE_CHECKING:
@@ -78,10 +79,10 @@ def skip_if_backend_missing(backend: str) -> Callable[[Callable[_P, _R]], Callab
     def check() -> None:
         import torch.distributed as dist
 
-        parts = backend_names.parts(backend)
+        parts = _backends.parts(backend)
         if not (dist.is_available() and all(map(dist.is_backend_available, parts))):
             raise unittest.SkipTest(f"needs the {backend} backend, which this torch does not have")
-        if backend_names.uses_gpus(backend):
+        if _backends.uses_gpus(backend):
             _skip_below_gpus(1)
 
     return _before_each_call("skip_if_backend_missing", check)

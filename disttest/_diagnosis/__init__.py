@@ -1,1 +1,1 @@
-"""Pure functions from what the ranks did to a verdict. How that is worded is not decided here."""
+"""Pure functions from the evidence of a step to its verdict."""

@@ -5,14 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from disttest._evidence.evidence import Evidence
 from disttest._evidence.records import RankRecord, RankState, Rules
 from disttest._evidence.waits import Wait, Waits
-from disttest._protocol.events import Activity, ProbeReply, ThreadView
-from disttest._trace.calls import Call
-from disttest._trace.matching import Matching
+from disttest._protocol.events import SHORT_TIMEOUT, Activity, ProbeReply, ThreadView
 
-# A test that sets a shorter limit than this may well be waiting for the timeout error.
-SHORT_TIMEOUT = 60.0
 # All ranks must be seen to stand still together for this long.
 LEAST_STANDSTILL = 0.2
 # The shares of a core below which a process moves no data, and below which it only polls.
@@ -22,10 +19,10 @@ _POLLING_LOAD = 0.1
 _Pair = tuple[RankRecord, ProbeReply, ProbeReply]
 
 
-def is_deadlock(records: Sequence[RankRecord], matching: Matching, rules: Rules) -> bool:
+def is_deadlock(evidence: Evidence) -> bool:
     """Whether no thread of any rank can ever go on."""
+    records, rules, waits = evidence.records, evidence.rules, evidence.waits
     pairs = _unchanged_replies(records)
-    waits = Waits(records, matching, rules.check_collectives)
     if not pairs or not waits.by_rank():
         return False
     gone = {record.rank for record in records if record.gone}
@@ -34,28 +31,13 @@ def is_deadlock(records: Sequence[RankRecord], matching: Matching, rules: Rules)
         for thread, wait in _threads_in_play(record, reply, waits):
             if wait is None or not wait.hopeless:
                 return False
-            if _limit(wait.call, thread, reply) < _longest_expected(rules):
+            if reply.limit_of(wait.call, thread) < _longest_expected(rules):
                 return False
             # Unlike a wait on a stream, one on the host ends when a peer dies.
-            if not wait.call.on_stream and gone.intersection(wait.absent):
+            if not wait.call.rules.on_stream and gone.intersection(wait.absent):
                 return False
             may_be_working |= wait.may_be_working
     return not may_be_working or all(_load(before, now) < _IDLE_LOAD for _, before, now in pairs)
-
-
-def is_certain_mismatch(records: Sequence[RankRecord], matching: Matching, rules: Rules) -> bool:
-    """Whether ranks disagree on a call, and the test has no way left to show that it meant to."""
-    if not rules.check_collectives or matching.mismatch is None:
-        return False
-    for part in matching.mismatch.parts:
-        record = records[part.rank]
-        before, reply = record.earlier_reply, record.reply
-        if before is None or reply is None or before.journal_length <= part.position:
-            return False
-        waiting = (each for each in (reply.main, *reply.others) if each.position == part.position)
-        if _limit(part.call, next(waiting, ThreadView()), reply) < SHORT_TIMEOUT:
-            return False
-    return not any(record.saw_error for record in records)
 
 
 def is_idle(records: Sequence[RankRecord]) -> bool:
@@ -106,9 +88,3 @@ def _longest_expected(rules: Rules) -> float:
 
 def _load(before: ProbeReply, now: ProbeReply) -> float:
     return (now.cpu_seconds - before.cpu_seconds) / (now.time - before.time)
-
-
-def _limit(call: Call, thread: ThreadView, reply: ProbeReply) -> float:
-    of_group = reply.group_timeouts.get(call.group.name) if call.group else None
-    limits = (thread.timeout, reply.alarm, call.timeout, of_group)
-    return min((limit for limit in limits if limit is not None), default=math.inf)

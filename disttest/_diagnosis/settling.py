@@ -84,4 +84,4 @@ def _is_about_to_raise(wait: Wait, records: Sequence[RankRecord]) -> bool:
     """The neighbours of a dead rank are. Once one has, that tells enough."""
     is_told = any(raised.lost_peer for record in records for raised in record.raised)
     has_lost_peer = any(records[rank].gone for rank in wait.absent)
-    return has_lost_peer and not is_told and not wait.call.on_stream
+    return has_lost_peer and not is_told and not wait.call.rules.on_stream

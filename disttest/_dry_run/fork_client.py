@@ -37,7 +37,7 @@ class ForkClient:
             self._probe, far_probe = Channel.pair()
             far_ends.callback(os.close, far_probe)
             fds = (far, far_probe, nothing.fileno())
-            self._pid = zygote.fork(dataclasses.replace(order, fork_server=settings), fds)
+            self._pid = zygote.fork(dataclasses.replace(order, role=settings), fds)
 
     def fileno(self) -> int | None:
         return None if self._channel.at_end else self._channel.fileno()
@@ -85,7 +85,7 @@ class _NoJournal:
 
     length = 0
 
-    def read(self, start: int, end: int) -> list[tuple[int, int]]:
+    def read(self, start: int, end: int) -> list[int]:
         return []
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from typing import NamedTuple
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 from disttest._trace.calls import Call, Group, Site
 
@@ -28,35 +30,23 @@ class ForkServerSettings:
     warms_up: bool = False
     shapes: InferredShapes | None = None
 
+    def __call__(self, startup: Any, config: Any) -> Callable[[int], NoReturn]:
+        """Makes a newly forked process that server. The controller itself needs no torch."""
+        server = importlib.import_module("disttest._dry_run.rank.fork_server").ForkServer
+        return server(startup, self, config).leave  # type: ignore[no-any-return]
+
 
 @dataclasses.dataclass(frozen=True)
 class ForkServerReady:
     """A fork server's word that it can take an order. One that must not share exits instead."""
 
 
-class Mark(enum.IntEnum):
-    """The kind of an entry in a program. They follow those of the journal's `Entry`."""
-
-    CALL = 8
-    """The values are indices: of the template, the group and the peer."""
-    WAIT = enum.auto()
-    """The value is the position of a call."""
-    LOOSE_WAIT = enum.auto()
-    """The same, but the rank may be able to go on without the call."""
-    DROP = enum.auto()
-    """The value is the position of a send or receive whose handle went before any wait."""
-    NEW_GROUPS = enum.auto()
-    """Some calls of new_group in a row. The value is an index into `Trace.new_group_runs`."""
-    NOTHING = enum.auto()
-
-
 class Program(NamedTuple):
-    """What a rank did, less its own groups and peers, so that many ranks have the same."""
+    """A rank's journal, less its own groups and peers, so that many ranks have the same."""
 
-    templates: tuple[Call, ...]
-    """Without group and peer. A root is numbered within the group."""
-    entries: tuple[tuple[int, ...], ...]
-    """A Mark and its values, for each position in the rank's journal."""
+    entries: Sequence[int]
+    calls: Mapping[int, tuple[Call, int, int]]
+    """By number: the call on any group, and the indices of its group and its peer in the Trace."""
 
 
 class NewGroup(NamedTuple):
@@ -73,7 +63,7 @@ class Trace:
     """All the calls of one rank. What is pickled need be read only if no other rank has sent it."""
 
     program: bytes
-    groups: tuple[Group, ...]
+    groups: tuple[Group | None, ...]
     peers: tuple[int | None, ...]
     new_groups: bytes
     """A tuple of NewGroup."""
@@ -81,7 +71,7 @@ class Trace:
 
 
 class Limitation(enum.Enum):
-    """What a rank would need from its peers, and cannot have in a dry run."""
+    """Something that a rank would need from its peers, and cannot have in a dry run."""
 
     VALUE = enum.auto()
     OBJECT = enum.auto()
@@ -99,17 +89,15 @@ class Limitation(enum.Enum):
     """The backend's answer to calls that disagree."""
     SAME_RANKS = enum.auto()
     """A default group that numbers the ranks as the launcher does."""
-    HOOKS = enum.auto()
-    """A part of torch that this version lacks."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Undecided:
     """The point beyond which nothing can be told of a rank."""
 
-    need: Limitation
+    limitation: Limitation
     site: Site | None
     by: str = ""
-    """The function or operator that has the need."""
+    """The function or operator that meets it."""
     source: Call | None = None
     """The call that should have given the value."""

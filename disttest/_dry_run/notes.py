@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from disttest._diagnosis import causes
+from collections.abc import Mapping, Sequence
+
+from disttest._diagnosis import hangs
 from disttest._diagnosis.verdict import Verdict
 from disttest._dry_run.messages import Limitation, Undecided
 from disttest._evidence import wording
@@ -31,7 +33,7 @@ _LIMITATIONS = {
     ),
     Limitation.TIMING: (
         "waits for a call that is never matched in time, but may go on without it: it polls, has "
-        "a short timeout, or waits in another thread",
+        "a short timeout, or has another thread that makes calls",
         _ON_GLOO,
     ),
     Limitation.SAME_AS_ROOT: (
@@ -46,20 +48,15 @@ _LIMITATIONS = {
         "makes a default group with other ranks than the launcher's",
         "Take the rank and the size from RANK and WORLD_SIZE",
     ),
-    Limitation.HOOKS: (
-        "needs hooks that this torch does not have",
-        "Use a torch that disttest supports",
-    ),
 }
 _FAMILIAR_NAMES = {"_local_scalar_dense": "item", "is_nonzero": "bool"}
 
 
-def undecided(verdict: Verdict) -> str:
+def undecided(ranks_by_cause: Mapping[Undecided, Sequence[int]], is_whole: bool) -> str:
     """Why the test has no verdict. The ranks are named only for the place: none is at fault."""
-    first, ranks = max(verdict.undecided.items(), key=lambda entry: len(entry[1]))
-    need, remedy = _LIMITATIONS[first.need]
+    first, ranks = max(ranks_by_cause.items(), key=lambda entry: len(entry[1]))
+    need, remedy = _LIMITATIONS[first.limitation]
     where = f"on {wording.ranks(ranks)}{wording.at(first.site)}"
-    is_whole = all(record.takes_part for record in verdict.records)
     so_far = " Up to there no call was at fault." if is_whole else ""
     return f"dry_run cannot judge this test: {where}, it {need}{_detail(first)}.{so_far} {remedy}"
 
@@ -69,7 +66,7 @@ def notes(verdict: Verdict, chosen: IssuedCall | None, outputs_left_out: int) ->
     found = []
     if spared := [record.rank for record in verdict.records if not record.takes_part]:
         found.append(f"the dry run stopped early: {wording.ranks(spared)} never ran")
-    if any(isinstance(cause, causes.Timeout) for cause in verdict.causes):
+    if any(isinstance(cause, hangs.Timeout) for cause in verdict.causes):
         found.append(
             "in a dry run each rank is alone, so what it waits for from another never comes"
         )
@@ -85,6 +82,6 @@ def notes(verdict: Verdict, chosen: IssuedCall | None, outputs_left_out: int) ->
 
 def _detail(undecided: Undecided) -> str:
     parts = [_FAMILIAR_NAMES.get(undecided.by, undecided.by)]
-    if (source := undecided.source) and undecided.need is Limitation.VALUE:
+    if (source := undecided.source) and undecided.limitation is Limitation.VALUE:
         parts.append(f"from the {source.operation}{wording.at(source.site)}")
     return f" ({', '.join(parts)})" if parts[0] else ""

@@ -6,7 +6,8 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from disttest._diagnosis import causes
+from disttest import _checks
+from disttest._diagnosis import hangs
 from disttest._diagnosis.verdict import Outcome, Verdict
 from disttest._dry_run.fork_client import LoneRank
 from disttest._dry_run.messages import UNKNOWN_VALUE, InferredShapes, Limitation, Trace, Undecided
@@ -110,7 +111,7 @@ class RankRun:
     def _begin(self, command: object, rules: Rules) -> Step:
         context = dataclasses.replace(self._context, interruption=self._reason_to_stop)
         self.member.send(command)
-        return Step([self.member], CallHistory(1), rules, context)
+        return Step([self.member], CallHistory(1, _checks.notable), rules, context)
 
     def _reason_to_stop(self) -> str | None:
         """A rank that has given up may have threads that wait for the one that did."""
@@ -126,17 +127,18 @@ class RankRun:
             timeout = END_TIMEOUT_IF_INTERRUPTED
         elif self.verdicts[-1].failed:
             timeout = TEARDOWN_LIMIT
-        return Rules("shutdown", timeout, ends_gang=True, ends_by_exit=True)
+        allowed = self._plan.rules.allowed
+        return Rules("shutdown", timeout, allowed=allowed, ends_gang=True, ends_by_exit=True)
 
     def _conclude(self, step: Step) -> RankRecord:
         record = step.records[0]
         record.stack = self.member.stack() if record.gone else ""
         self.verdicts.append(verdict := step.verdict())
         for cause in verdict.causes if self.halt is None else ():
-            if isinstance(cause, causes.Interruption) and (reason := self._context.interruption()):
+            if isinstance(cause, hangs.Interruption) and (reason := self._context.interruption()):
                 self.halt, self.rules = Interrupted(reason), verdict.rules
-            elif isinstance(cause, causes.Timeout) and self.undecided is None:
-                self.halt, self.rules = TimedOut(cause.seconds), verdict.rules
+            elif isinstance(cause, hangs.Timeout) and self.undecided is None:
+                self.halt, self.rules = TimedOut(verdict.rules.timeout), verdict.rules
         return record
 
     def _add_ending(self, ending: RankRecord) -> None:
@@ -159,10 +161,14 @@ class RankRun:
         record.rank = self.rank
         self.member.show_output(to_the_end=True)
         record.output = self.member.output()
-        if self.undecided is None and record.raised and (need := _need_of(record.raised[0])):
+        if (
+            self.undecided is None
+            and record.raised
+            and (limitation := _limitation_behind(record.raised[0]))
+        ):
             raised = record.raised[0]
             self.undecided = Undecided(
-                need, raised.site, "" if need is Limitation.ERROR else raised.class_name
+                limitation, raised.site, "" if limitation is Limitation.ERROR else raised.class_name
             )
             self.cut_at = raised.position
         if self.undecided is not None and not isinstance(self.halt, Interrupted):
@@ -176,7 +182,7 @@ class RankRun:
             record.finished = None  # Its calls are not known, so it must not pass.
 
 
-def _need_of(raised: events.Raised) -> Limitation | None:
+def _limitation_behind(raised: events.Raised) -> Limitation | None:
     """That of which the exception may be the result."""
     if raised.class_name in _REFUSALS and UNKNOWN_VALUE in raised.message:
         return Limitation.VALUE

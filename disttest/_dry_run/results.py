@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from disttest._diagnosis import causes
+from disttest._diagnosis import divergence
 from disttest._diagnosis.verdict import Verdict
 from disttest._dry_run import verdict as verdicts
 from disttest._dry_run.messages import Undecided
@@ -87,15 +87,15 @@ class Results:
         """Calls `check` now and then, which may raise."""
         records, undecided, rules = self._records, self._undecided, self._rules
         if self._lacking or self.halt or self.ranks_run < len(records):
-            verdict = verdicts.judge_unplayed(records, undecided, rules, self.halt)
+            verdict = verdicts.judge_unfinished(records, undecided, rules, self.halt)
         else:
-            verdict, self.chosen = verdicts.judge_played(
+            verdict, self.chosen = verdicts.judge_replayed(
                 records, undecided, self._cuts, self._schedules, rules, check
             )
         if self._lacking and verdict.stopper is None:
             lacking, test = tuple(sorted(self._lacking)), self._test
             verdict = verdict.with_cause(
-                causes.CollectionDifference(lacking, None, test.path, (), (test.nodeid,))
+                divergence.different_tests(lacking, test.path, (), (test.nodeid,))
             )
         self._load_outputs(verdict)
         return verdict
@@ -104,7 +104,7 @@ class Results:
         source = undecided.source
         if source is not None:
             source = dataclasses.replace(source, group=None, peer=None, root=None)
-        key = (undecided.need, undecided.site, undecided.by, source and source.site)
+        key = (undecided.limitation, undecided.site, undecided.by, source and source.site)
         shared = self._known.setdefault(key, dataclasses.replace(undecided, source=source))
         self._undecided[rank] = shared  # type: ignore[assignment]
 
@@ -131,7 +131,7 @@ class Results:
         )
         calls = tuple((call.operation, call.site) for call in result.never_waited)
         places = tuple((each.category, each.path, each.line) for each in result.warnings)
-        key = (reports, calls, places, result.retries, result.checks_off, result.saw_error)
+        key = (reports, calls, places, result.retries, result.blind_spots, result.saw_error)
         plain = dataclasses.replace(result, other_threads=False, collected={})
         return self._known.setdefault(key, plain)  # type: ignore[return-value]
 

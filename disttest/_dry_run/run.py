@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import pytest
 
-from disttest._config import backend_names
+from disttest import _backends
 from disttest._diagnosis.verdict import Verdict
 from disttest._dry_run import notes as words
 from disttest._dry_run.fork_client import ForkClient
@@ -80,7 +80,7 @@ class DryRun:
         start = commands.Start(
             pids=(),
             backend=spec.backend,
-            torch_backend=backend_names.DRY_RUN if spec.init else None,
+            torch_backend=_backends.DRY_RUN.name if spec.init else None,
             store_file=None,
             held_port=None,
             observes=True,

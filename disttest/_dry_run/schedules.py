@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import pickle
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from disttest._dry_run.messages import Mark, NewGroup, Program, Trace
+from disttest._dry_run.messages import NewGroup, Program, Trace
 from disttest._trace.calls import Call, Group
+from disttest._trace.journal import Entry, decode
 
 
 class Members(tuple[int, ...]):
@@ -16,39 +17,48 @@ class Members(tuple[int, ...]):
 
     def __init__(self, _: object) -> None:
         self._hash = super().__hash__()
-        self.index_of: Mapping[int, int] = {rank: at for at, rank in enumerate(self)}
+        self._index_of = {rank: at for at, rank in enumerate(self)}
 
     def __hash__(self) -> int:
         return self._hash
 
     def __contains__(self, rank: object) -> bool:
-        return rank in self.index_of
+        return rank in self._index_of
+
+    def index(self, rank: int, *_: object) -> int:
+        return self._index_of[rank]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class SharedProgram:
     """A program, with what can be told of it in advance."""
 
-    templates: tuple[Call, ...]
-    entries: tuple[tuple[int, ...], ...]
-    followed: frozenset[int]
-    """The positions of the calls that a later entry refers to."""
-    dropped: frozenset[int]
-    new_group_runs: tuple[tuple[int, int], ...] = ()
-    """The position and the value of each entry of that kind."""
+    def __init__(self, program: Program) -> None:
+        self.entries = list(map(decode, program.entries))
+        self.calls = program.calls
+        values = collections.defaultdict(set)
+        for kind, value in self.entries:
+            values[kind].add(value)
+        self.refused, self.dropped = values[Entry.REFUSED], values[Entry.DROPPED]
+        self.followed = values[Entry.WAITED] | values[Entry.MAY_WAIT] | self.dropped
+        """The positions of the calls that a later entry refers to."""
+        runs = (
+            (at, run) for at, (kind, run) in enumerate(self.entries) if kind == Entry.NEW_GROUPS
+        )
+        self.new_group_runs = tuple(runs)
+        """The position and the value of each entry of that kind."""
 
 
 class Schedule(NamedTuple):
     """The calls of one rank."""
 
     program: SharedProgram
-    groups: tuple[Group, ...] = ()
+    groups: tuple[Group | None, ...] = ()
     peers: tuple[int | None, ...] = ()
     new_groups: tuple[NewGroup, ...] = ()
     new_group_runs: tuple[int, ...] = ()
 
 
-_NO_CALLS = Schedule(SharedProgram((), (), frozenset(), frozenset()))
+_NO_CALLS = Schedule(SharedProgram(Program((), {})))
 
 
 class Schedules:
@@ -69,7 +79,7 @@ class Schedules:
             self._new_groups[trace.new_groups] = pickle.loads(trace.new_groups)
         self.by_rank[rank] = Schedule(
             self._programs[trace.program],
-            tuple(map(self.group, trace.groups)),
+            tuple(group and self.group(group) for group in trace.groups),
             trace.peers,
             self._new_groups[trace.new_groups],
             trace.new_group_runs,
@@ -85,25 +95,19 @@ class Schedules:
             self._groups[known] = known
         return known
 
-    def call(self, template: Call, group: Group, peer: int | None) -> Call:
+    def call(self, schedule: Schedule, number: int) -> Call:
         """Ranks that make the same call share one object, which is quick to compare."""
-        key = (id(template), id(group), peer)
-        if (call := self._calls.get(key)) is None:
-            root = None if template.root is None else group.members[template.root]
+        template, group_index, peer_index = schedule.program.calls[number]
+        group, peer = schedule.groups[group_index], schedule.peers[peer_index]
+        if (call := self._calls.get(key := (id(template), id(group), peer))) is None:
+            root = group.members[template.root] if group and template.root is not None else None
             call = dataclasses.replace(template, group=group, peer=peer, root=root)
             self._calls[key] = call
         return call
 
     def _shared(self, program: Program) -> SharedProgram:
-        waits = (Mark.WAIT, Mark.LOOSE_WAIT, Mark.DROP)
-        return SharedProgram(
-            tuple(self._templates.setdefault(each, each) for each in program.templates),
-            program.entries,
-            frozenset(entry[1] for entry in program.entries if entry[0] in waits),
-            frozenset(entry[1] for entry in program.entries if entry[0] == Mark.DROP),
-            tuple(
-                (position, entry[1])
-                for position, entry in enumerate(program.entries)
-                if entry[0] == Mark.NEW_GROUPS
-            ),
-        )
+        calls = {
+            number: (self._templates.setdefault(template, template), group, peer)
+            for number, (template, group, peer) in program.calls.items()
+        }
+        return SharedProgram(program._replace(calls=calls))

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from disttest._diagnosis.judge import judge
 from disttest._diagnosis.verdict import Outcome, Verdict
-from disttest._dry_run import new_groups
+from disttest._dry_run import new_groups, notes
 from disttest._dry_run.messages import Limitation, Undecided
-from disttest._dry_run.play import Play, Stop
+from disttest._dry_run.replay import DryReplay, Stop
 from disttest._dry_run.schedules import Schedules
+from disttest._evidence.evidence import Evidence
 from disttest._evidence.records import Deadlocked, Halt, RankRecord, Rules
 from disttest._protocol import events
 from disttest._trace.calls import Family
@@ -19,21 +21,20 @@ from disttest._trace.matching import IssuedCall, Matching
 
 # How undecided ranks are shown to the judge, which then leaves their unmatched calls alone.
 _MAY_YET_CALL = events.Finished(other_threads=True)
-_MAY_SEE_ERROR = events.Finished(other_threads=True, saw_error=True)
-_ERRORS_TO_CATCH = (Limitation.TIMING, Limitation.ERROR, Limitation.FAULT)
+_MAY_END_IN_AN_ERROR = (Limitation.TIMING, Limitation.ERROR)
 
 
-def judge_unplayed(
+def judge_unfinished(
     records: Sequence[RankRecord],
     undecided: Mapping[int, Undecided],
     rules: Rules,
     halt: Halt | None,
 ) -> Verdict:
     """For a run that was given up before every rank had had its turn."""
-    return _judge(records, undecided, Matching.of_matches(len(records), ()), rules, halt)
+    return _judge(records, undecided, Matching(len(records)), rules, halt)
 
 
-def judge_played(
+def judge_replayed(
     records: Sequence[RankRecord],
     undecided: Mapping[int, Undecided],
     cuts: Mapping[int, int],
@@ -42,42 +43,42 @@ def judge_played(
     check: Callable[[], None],
 ) -> tuple[Verdict, IssuedCall | None]:
     """Also returns the first receive from any source for which a sender had to be picked."""
-    play = Play(schedules, [cuts.get(each.rank, _first_failure(each)) for each in records])
-    play.run(check)
-    matches = play.matches()
-    stops = {player.rank: player.stop for player in play.players if player.stop}
+    replay = DryReplay(schedules, [cuts.get(each.rank, _first_failure(each)) for each in records])
+    replay.run_to_end(check)
+    stops = dict(sorted(replay.stops.items()))
     undecided = {
         rank: each
         for rank, each in undecided.items()
         # The error that a rank expected may be the very one that would end its wait.
         if rank not in stops
-        or (each.need is Limitation.ERROR and play.players[rank].position == cuts[rank] - 1)
+        or (each.limitation is Limitation.ERROR and replay.positions[rank] == cuts[rank] - 1)
     }
     for rank, stop in stops.items():
-        if rank not in undecided and (need := _need_at(stop, rules)):
+        if rank not in undecided and (limitation := _limitation_at(stop, replay, rules)):
             call = stop.part.call
-            undecided[rank] = Undecided(need, call.site, call.operation)
+            undecided[rank] = Undecided(limitation, call.site, call.operation)
     hard = {rank: stop for rank, stop in stops.items() if rank not in undecided}
     # A rank that skips beside an undecided one may not be alone in that.
     open_ranks = {*undecided, *(each.rank for each in records if each.skipped and undecided)}
     # One that died has taken its calls with it.
     open_ranks |= {each.rank for each in records if each.death and not schedules.has(each.rank)}
-    may_go_on = _held_up_only_by(open_ranks - hard.keys(), hard, play)
+    may_go_on = _held_up_only_by(open_ranks - hard.keys(), hard, replay)
     failed = {each.rank for each in records if _has_broken_off(each) and each.rank not in stops}
-    explained = _held_up_only_by((open_ranks | failed) - hard.keys(), hard, play)
+    explained = _held_up_only_by((open_ranks | failed) - hard.keys(), hard, replay)
     for rank, stop in stops.items():
         _stop_at(records[rank], stop.part)
+        if rank in undecided and undecided[rank].limitation in _MAY_END_IN_AN_ERROR:
+            stop.part.failed_at = replay.positions[rank]
         if rank in may_go_on or rank in undecided:
             records[rank].is_undecided, records[rank].reply = True, None
 
     def has_ended(rank: int) -> bool:
         return rank not in stops and rank not in open_ranks and rank not in failed
 
-    if odd := new_groups.first_oddity(play.players, has_ended):
-        matches.append(odd)
+    progress = map(new_groups.RankProgress, itertools.count(), schedules.by_rank, replay.positions)
+    matching = replay.matching(filter(None, [new_groups.first_fault(list(progress), has_ended)]))
     halt = Deadlocked() if hard.keys() - explained else None
-    matching = Matching.of_matches(len(records), matches)
-    return _judge(records, undecided, matching, rules, halt), play.chosen
+    return _judge(records, undecided, matching, rules, halt), replay.chosen
 
 
 def _judge(
@@ -91,18 +92,17 @@ def _judge(
         record.is_undecided |= record.rank in undecided or record.skipped is not None
         record.skipped = None
         if record.is_undecided:
-            own = undecided.get(record.rank)
-            may_see_error = own is not None and own.need in _ERRORS_TO_CATCH
-            record.finished = _MAY_SEE_ERROR if may_see_error else _MAY_YET_CALL
+            record.finished = _MAY_YET_CALL
         elif record.finished:  # Or a strict xfail would be said to have passed.
             record.finished = dataclasses.replace(record.finished, reports=())
-    verdict = judge(records, matching, rules, halt)
+    verdict = judge(Evidence(records, matching, rules, halt))
     if verdict.failed or not undecided:
         return verdict
     ranks = collections.defaultdict(list)
     for rank, each in sorted(undecided.items()):
         ranks[each].append(rank)
-    return Verdict(Outcome.SKIPPED, records, matching, rules, undecided=ranks)
+    why = notes.undecided(ranks, is_whole=all(record.takes_part for record in records))
+    return Verdict(Outcome.SKIPPED, records, matching, rules, undecided=why)
 
 
 def _first_failure(record: RankRecord) -> int | None:
@@ -114,17 +114,16 @@ def _has_broken_off(record: RankRecord) -> bool:
     return record.has_failed or record.death is not None
 
 
-def _need_at(stop: Stop, rules: Rules) -> Limitation | None:
+def _limitation_at(stop: Stop, replay: DryReplay, rules: Rules) -> Limitation | None:
     """What keeps the dry run from knowing that this wait never ends."""
-    slot = stop.slot
-    if slot.matched.disagreement:
-        return None if rules.check_collectives else Limitation.UNCHECKED_MISMATCH
-    if slot.has_other_buckets:
+    if aspect := stop.matched.disagreement:
+        return None if rules.minds(aspect) else Limitation.UNCHECKED_MISMATCH
+    if stop.part.call.bucket_checksum is not None and replay.differs_in_buckets(stop.matched):
         return Limitation.SAME_AS_ROOT
     return Limitation.TIMING if stop.is_loose else None
 
 
-def _held_up_only_by(free: set[int], stops: Mapping[int, Stop], play: Play) -> set[int]:
+def _held_up_only_by(free: set[int], stops: Mapping[int, Stop], replay: DryReplay) -> set[int]:
     """The waiting ranks that could go on if those did."""
     if not free:
         return set()
@@ -133,9 +132,9 @@ def _held_up_only_by(free: set[int], stops: Mapping[int, Stop], play: Play) -> s
     watchers: dict[int, list[int]] = collections.defaultdict(list)
     lists = []  # Thousands of ranks may wait for one list, which is then gone through once.
     for rank, stop in stops.items():
-        if stop.slot.matched.disagreement:
+        if stop.matched.disagreement:
             continue
-        lists.append(needed := play.needed_by(stop))
+        lists.append(needed := replay.awaited_by(stop))
         waiting[id(needed)].append(rank)
         if id(needed) not in lacking:
             takes_any = stop.part.call.family == Family.RECV

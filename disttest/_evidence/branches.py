@@ -5,11 +5,13 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import types
 from collections.abc import Sequence
 
 from disttest._trace.calls import Chain, Site
 
 _Choice = ast.If | ast.IfExp | ast.ExceptHandler | ast.match_case
+_Scope = ast.For | ast.While | ast.FunctionDef
 
 
 def conditions_around(chain: Chain) -> int:
@@ -20,9 +22,46 @@ def conditions_around(chain: Chain) -> int:
 
 def are_alike(one: Chain, other: Chain) -> bool:
     """Whether it is certain that no condition chose between the two."""
-    choices = [node for frame in (*one, *other) for node in _choices_at(frame.site)]
-    is_inline = any(isinstance(node, ast.IfExp) for node in choices)
-    return not is_inline and _branches(one) == _branches(other)
+    is_chosen = any(_chooses_callee(frame.site) for frame in (*one, *other))
+    return not is_chosen and _branches(one) == _branches(other)
+
+
+def _chooses_callee(site: Site) -> bool:
+    """Whether a condition picks what is called on that line, each time that it is called."""
+    nodes = [each for each in _nodes_at(site) if site.line in _span(each)]
+    for callee in (each.func for each in nodes if isinstance(each, ast.Call)):
+        if _has(callee, ast.IfExp | ast.Compare | ast.BoolOp):
+            return True
+        scopes = [each for each in nodes if isinstance(each, _Scope)]  # The outermost is first.
+        if (
+            isinstance(callee, ast.Name)
+            and scopes
+            and _is_assigned_by_choice(callee.id, scopes[-1])
+        ):
+            return True
+    choices = (each for each in nodes if isinstance(each, ast.IfExp))
+    return any(_has(each.body, ast.Call) and _has(each.orelse, ast.Call) for each in choices)
+
+
+def _is_assigned_by_choice(name: str, scope: ast.AST) -> bool:
+    def assigns(node: ast.AST) -> bool:
+        targets = node.targets if isinstance(node, ast.Assign) else ()
+        return any(isinstance(each, ast.Name) and each.id == name for each in targets)
+
+    return any(
+        _has(node, ast.IfExp | ast.Compare | ast.Subscript)
+        if assigns(node)
+        else isinstance(node, _Choice) and any(map(assigns, ast.walk(node)))
+        for node in ast.walk(scope)
+    )
+
+
+def _has(tree: ast.AST, kinds: type | types.UnionType) -> bool:
+    return any(isinstance(node, kinds) for node in ast.walk(tree))
+
+
+def _span(node: ast.AST) -> range:
+    return range(getattr(node, "lineno", 0), getattr(node, "end_lineno", -1) + 1)
 
 
 def _branches(chain: Chain) -> set[tuple[str, int, bool]]:
@@ -34,14 +73,19 @@ def _branches(chain: Chain) -> set[tuple[str, int, bool]]:
 
 
 def _choices_at(site: Site) -> list[_Choice]:
-    choices = _choices_in("".join(linecache.getlines(site.path)))
+    choices = (node for node in _nodes_at(site) if isinstance(node, _Choice))
     return [node for node in choices if site.line in _lines(node)]
 
 
+def _nodes_at(site: Site) -> list[ast.AST]:
+    return _nodes_in("".join(linecache.getlines(site.path)))
+
+
 @functools.lru_cache(maxsize=16)
-def _choices_in(source: str) -> list[_Choice]:
+def _nodes_in(source: str) -> list[ast.AST]:
     try:
-        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, _Choice)]
+        nodes = ast.walk(ast.parse(source))
+        return [node for node in nodes if isinstance(node, _Choice | _Scope | ast.Call)]
     except (SyntaxError, ValueError, RecursionError):
         return []
 

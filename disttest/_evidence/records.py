@@ -12,6 +12,7 @@ from disttest._config.process_context import SKEW_SECONDS
 from disttest._protocol import events
 from disttest._protocol.events import FaultKind, Origin
 from disttest._protocol.places import Node
+from disttest._trace.matching import Aspect
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,9 +62,7 @@ class RankRecord:
     expects_failure: events.ExpectsFailure | None = None
     planned: list[events.Fault] = dataclasses.field(default_factory=list)
     fired: list[events.Fault] = dataclasses.field(default_factory=list)
-    races: list[events.Raced] = dataclasses.field(default_factory=list)
-    steps: list[events.Stepped] = dataclasses.field(default_factory=list)
-    may_have_averaged: bool = False
+    observed: list[events.Observed] = dataclasses.field(default_factory=list)
     is_undecided: bool = False
     """In a dry run, it is not known how it would go on."""
     reply: events.ProbeReply | None = None
@@ -114,10 +113,6 @@ class RankRecord:
         return self.killed_on_purpose or self.frozen_on_purpose
 
     @property
-    def saw_error(self) -> bool:
-        return any(source and source.saw_error for source in (self.finished, self.reply))
-
-    @property
     def exit_code(self) -> int | None:
         """To torch's test cases sys.exit(0) is a pass, and other codes end the process."""
         if self.death:
@@ -158,8 +153,10 @@ class Rules:
     timeout_source: str = "--case-timeout or the marker's `timeout`"
     check_collectives: bool = True
     sanitize: bool = False
+    allowed: frozenset[str] = frozenset()
+    """The kinds of finding that do not fail the step."""
     is_error: Callable[[Any], bool] | None = None
-    """Tells the doubts that the user's warning filters make failures."""
+    """Tells the warnings that the user's warning filters make failures."""
     may_retry: bool = False
     ends_gang: bool = False
     gang_is_broken: bool = False
@@ -179,6 +176,10 @@ class Rules:
     def deadline(self) -> float:
         """The time for which a rank is held back does not count against the test."""
         return self.timeout + SKEW_SECONDS * self.sanitize
+
+    def minds(self, aspect: Aspect | None) -> bool:
+        """Whether a disagreement on that aspect of a call fails the step."""
+        return aspect is not None and self.check_collectives and aspect.kind not in self.allowed
 
     def allows_exit(self, code: int) -> bool:
         is_due = self.ends_by_exit and code == 0

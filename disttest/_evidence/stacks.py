@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import re
 from typing import NamedTuple
 
@@ -31,6 +32,19 @@ def threads(dump: str) -> list[DumpedThread]:
         )
         for label, body in zip(pieces[-2::-2], pieces[::-2], strict=True)
     ]
+
+
+def render(dump: str) -> list[str]:
+    """The lines of a traceback as Python prints it, less the harness's frames and threads."""
+    lines = []
+    for index, thread in enumerate(threads(dump)):
+        if shown := frames.within_test(thread.places):
+            lines.append("  another thread:" if index else "  main thread:")
+        for path, line, name in reversed(shown):
+            lines.append(f"    {frames.site(path, line)} in {name}")
+            if source := linecache.getline(path, line).strip():
+                lines.append(f"      {source}")
+    return lines
 
 
 def site(dump: str) -> Site | None:

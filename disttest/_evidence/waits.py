@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from disttest._evidence.records import RankRecord
+from disttest import _backends
+from disttest._evidence.records import RankRecord, Rules
 from disttest._protocol.events import LEAST_STALL, Activity, ProbeReply, ThreadView
 from disttest._trace import streams
-from disttest._trace.calls import NCCL, Call, Family
+from disttest._trace.calls import Call, Family
 from disttest._trace.matching import Aspect, IssuedCall, MatchedCalls, Matching
 
 # Small messages get through in spite of NCCL's rules, and a long kernel is no hang.
@@ -33,17 +34,15 @@ class Wait:
 class Waits:
     """The waits of a gang, as the last probes found them."""
 
-    def __init__(
-        self, records: Sequence[RankRecord], matching: Matching, check_collectives: bool
-    ) -> None:
+    def __init__(self, records: Sequence[RankRecord], matching: Matching, rules: Rules) -> None:
         self._records = records
         self._matching = matching
-        self._check_collectives = check_collectives
+        self._rules = rules
         self._replies = {each.rank: each.reply for each in records if each.reply}
         self.on_streams: dict[int, Wait] = {}
         """For each rank whose main thread waits for a GPU that is stuck."""
-        if NCCL in matching.backends:
-            self._play = self._play_streams()
+        if _backends.NCCL.name in matching.backends:
+            self._replay = self._replay_streams()
             waits = {rank: self._on_stream(rank, each.main) for rank, each in self._replies.items()}
             self.on_streams = {rank: wait for rank, wait in waits.items() if wait}
 
@@ -76,7 +75,7 @@ class Waits:
         return held
 
     def of_thread(self, rank: int, thread: ThreadView) -> Wait | None:
-        if thread.activity is Activity.WAITS_IN_TORCH and not self._replies[rank].saw_error:
+        if thread.activity is Activity.WAITS_IN_TORCH:
             return self._native_wait(rank)
         if thread.call is None:
             return None
@@ -86,7 +85,7 @@ class Waits:
             others = tuple(each.rank for each in self._records if each.rank != rank)
             may_come = thread.uncertain or any(each.has_helpers for each in self._replies.values())
             return Wait(thread.call, others, hopeless=not may_come, may_be_working=True)
-        if thread.call.on_stream and NCCL in self._matching.backends:
+        if thread.call.rules.on_stream and _backends.NCCL.name in self._matching.backends:
             return self._on_stream(rank, thread) or Wait(thread.call)
         if found := self._matching.find(rank, thread.position):
             return self._wait_for(*found, unsure=thread.uncertain)
@@ -101,41 +100,46 @@ class Waits:
         return max(waits, key=lambda wait: wait.hopeless, default=None)
 
     def _native_wait(self, rank: int) -> Wait | None:
-        for issued in self._matching.calls[rank]:
+        calls = self._matching.calls[rank]
+        failed_groups = {each.call.group for each in calls if each.failed_at is not None}
+        for issued in calls:
             call = issued.call
-            if call.point_to_point or call.on_stream or call.family == Family.NEW_GROUP:
+            is_over = call.group in failed_groups or call.family == Family.NEW_GROUP
+            if call.point_to_point or call.rules.on_stream or is_over:
                 continue
             found = self._matching.find(rank, issued.position)
             if found and (wait := self._wait_for(*found, unsure=True)).hopeless:
                 return wait
         return None
 
-    def _play_streams(self) -> streams.Play:
+    def _replay_streams(self) -> streams.StreamReplay:
         stalls = [
             reply.main.stalled_for
             for rank, reply in self._replies.items()
             if self._records[rank].is_at_work
         ]
-        is_strict = min(stalls, default=0) >= _STALL_THAT_PROVES_THE_WORST
+        is_worst_case = min(stalls, default=0) >= _STALL_THAT_PROVES_THE_WORST
 
         def can_meet(matched: MatchedCalls) -> bool:
-            is_apart = is_strict and len({part.call.batched for part in matched.parts}) > 1
+            is_apart = is_worst_case and len({part.call.batched for part in matched.parts}) > 1
             is_apart &= matched.call.point_to_point
-            return not (matched.absent or is_apart or _is_garbled(matched, self._check_collectives))
+            return not (matched.absent or is_apart or self._is_garbled(matched))
 
-        return streams.Play(self._matching, NCCL, is_strict, can_meet)
+        return streams.StreamReplay(self._matching, _backends.NCCL, is_worst_case, can_meet)
 
     def _on_stream(self, rank: int, thread: ThreadView) -> Wait | None:
         """A host that is still working may yet abort the group, so only a blocked one waits."""
         if self._replies[rank].has_aborted:
             return None
-        play, is_stalled = self._play, thread.stalled_for >= LEAST_STALL
+        replay, is_stalled = self._replay, thread.stalled_for >= LEAST_STALL
         inside = (
-            thread.activity is Activity.WAITS_FOR_CALL and thread.call and thread.call.on_stream
+            thread.activity is Activity.WAITS_FOR_CALL
+            and thread.call
+            and thread.call.rules.on_stream
         )
         found = self._matching.find(rank, thread.position) if inside else None
-        if found and (strangers := play.strangers(found[0])):
-            return Wait(found[0].call, strangers, hopeless=True)
+        if found and (unconnected := replay.unconnected(found[0])):
+            return Wait(found[0].call, unconnected, hopeless=True)
         drains = thread.activity in (Activity.WAITS_FOR_GPU, Activity.DRAINS_GPU)
 
         def is_awaited(launch: streams.Launch) -> bool:
@@ -143,11 +147,11 @@ class Waits:
             is_waited = launch.waited_at is not None or call.waited_unseen or call.is_functional
             return drains or (is_stalled and (is_waited or found in launch.parts))
 
-        stuck = [launch for launch in play.launches[rank] if not launch.ended.has_come]
+        stuck = [launch for launch in replay.launches[rank] if not launch.has_ended]
         if not (awaited := list(filter(is_awaited, stuck))):
             return None
-        running = (each for each in (*awaited, *stuck) if each.started.has_come)
-        issued, absent = play.unmet(next(running, awaited[0]))
+        running = (each for each in (*awaited, *stuck) if each.has_started)
+        issued, absent = replay.unmet(next(running, awaited[0]))
         return Wait(issued.call, absent, hopeless=True)
 
     def _wait_for(self, issued: IssuedCall, matched: MatchedCalls, unsure: bool) -> Wait:
@@ -155,17 +159,20 @@ class Waits:
         dropped = next((part for part in matched.parts if part.dropped), None)
         if dropped is not None and not matched.guessed:
             return Wait(call, (dropped.rank,), hopeless=True, dropped=dropped)
-        garbled = _is_garbled(matched, self._check_collectives)
+        garbled = self._is_garbled(matched)
         # In these, data may flow between the ranks that are present.
         partial = call.root is not None or call.family == Family.ALL_TO_ALL
         flows = partial and len(matched.parts) > 1 and call.root not in matched.absent
-        may_work = unsure or matched.guessed or flows or (garbled and not self._check_collectives)
+        may_work = (
+            unsure
+            or matched.guessed
+            or flows
+            or (garbled and not self._rules.minds(matched.disagreement))
+        )
         return Wait(call, matched.absent, garbled or bool(matched.absent), may_work)
 
-
-def _is_garbled(matched: MatchedCalls, check_collectives: bool) -> bool:
-    aspect = matched.disagreement
-    return aspect is not None and (check_collectives or aspect is Aspect.FAMILY)
+    def _is_garbled(self, matched: MatchedCalls) -> bool:
+        return matched.disagreement is Aspect.FAMILY or self._rules.minds(matched.disagreement)
 
 
 def _rendezvous_wait(call: Call, replies: Mapping[int, ProbeReply]) -> Wait:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from disttest._protocol.places import Node
 from disttest._trace.calls import NEW_GROUP_QUEUE, Call, Chain, Family, Group, Site
+from disttest._trace.matching import IssuedCall
 
 _MOST_SHAPES = 3
 _MOST_HOSTS = 3
@@ -83,6 +84,16 @@ def operation(call: Call, peer: str | None = None) -> str:
     if call.tag:
         details.append(f"tag {call.tag}")
     return f"{call.operation}({', '.join(details)})" if details else call.operation
+
+
+def call(which: Call) -> str:
+    """Such as `batched recv(from 1) on #2 [0-1] at train.py:7`."""
+    on = "" if which.group is None or which.group.is_default else f" on {group(which.group)}"
+    return f"{'batched ' * which.batched}{operation(which)}{on}{at(which.site)}"
+
+
+def issued(which: IssuedCall) -> str:
+    return f"rank {which.rank}'s {call(which.call)}"
 
 
 def at(site: Site | None) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from disttest._config import backend_names
+from disttest import _backends
 from disttest._gang.spec import GangSpec
 from disttest._platform.gpu import devices, placement
 
@@ -38,7 +38,7 @@ class Availability:
             return []
 
     def gpus_needed(self, spec: GangSpec) -> int:
-        if not backend_names.uses_gpus(spec.backend):
+        if not _backends.uses_gpus(spec.backend):
             return 0
         return placement.devices_needed(self._ranks_here(spec), len(self.gpus), self._share_gpu)
 
@@ -68,35 +68,28 @@ class Availability:
 
 @functools.cache
 def _unbuilt(backend: str) -> Unavailable | None:
-    if backend in ("gloo", backend_names.NCCL_SIM, backend_names.DRY_RUN):  # Spares an import.
+    if backend == _backends.GLOO.name or _backends.named(backend).is_ours:  # Spares an import.
         return None
     import torch
     import torch.distributed as dist
 
-    known = [name for name in dist.Backend.backend_list if name != "undefined"]
-    for name in backend_names.parts(backend):
-        # From torch 2.14 a backend is listed only once it has been asked for.
-        if name not in (
-            *known,
-            *backend_names.NCCL_NAMES,
-            backend_names.NCCL_SIM,
-        ) and not dist.is_backend_available(name):
-            built = [
-                *filter(dist.is_backend_available, known),
-                backend_names.NCCL_SIM,
-                backend_names.DRY_RUN,
-            ]
-            return Unavailable(
-                f"unknown backend {name!r}. This torch has {', '.join(built)}; register a custom "
-                "backend in conftest.py, with torch.distributed.Backend.register_backend",
-                is_unknown=True,
-            )
-        if name != backend_names.NCCL_SIM and not dist.is_backend_available(name):
+    listed = [name for name in dist.Backend.backend_list if name != "undefined"]
+    for name in _backends.parts(backend):
+        if _backends.named(name).is_ours or dist.is_backend_available(name):
+            continue
+        if name in (*listed, *_backends.KNOWN):
             return Unavailable(
                 f"backend {name} is not built into torch {torch.__version__}. Install a build "
                 "that has it (under Bazel, pass --config=gpu), or use another backend"
             )
-    if backend_names.uses_gpus(backend) and not torch.backends.cuda.is_built():
+        ours = (name for name, each in _backends.KNOWN.items() if each.is_ours)
+        built = [*filter(dist.is_backend_available, listed), *ours]
+        return Unavailable(
+            f"unknown backend {name!r}. This torch has {', '.join(built)}; register a custom "
+            "backend in conftest.py, with torch.distributed.Backend.register_backend",
+            is_unknown=True,
+        )
+    if _backends.uses_gpus(backend) and not torch.backends.cuda.is_built():
         return Unavailable(
             f"backend {backend} needs CUDA, which is not built into torch {torch.__version__}. "
             "Install a CUDA build (under Bazel, pass --config=gpu), or use the gloo backend"

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from disttest._config import backend_names
+from disttest import _backends, _checks
 from disttest._diagnosis.verdict import Verdict
 from disttest._evidence.records import Rules
 from disttest._gang.held_store import HeldStore
@@ -64,7 +64,7 @@ class Gang:
         self._settings = settings
         self._context = settings.context
         self._members: list[Member] = []
-        self._history = CallHistory(spec.members)
+        self._history = CallHistory(spec.members, _checks.notable)
         self._last: Verdict | None = None
         """None also while a step is under way, so that one which was cut short is not resumed."""
         self._has_fixtures = False
@@ -85,7 +85,7 @@ class Gang:
         start = commands.Start(
             pids=tuple(member.pid for member in self._members),
             backend=spec.backend,
-            torch_backend=backend_names.torch_name(spec.backend) if makes_group else None,
+            torch_backend=_backends.torch_name(spec.backend) if makes_group else None,
             store_file=self.folder / "store" if len(self._hosts) == 1 else None,
             held_port=self._store.port if self._store else None,
             observes=settings.observes,
@@ -133,6 +133,7 @@ class Gang:
                 activity,
                 timeout,
                 check_collectives=last.rules.check_collectives and not is_broken,
+                allowed=last.rules.allowed,
                 ends_gang=True,
                 gang_is_broken=is_broken,
                 expected_exit_code=last.rules.expected_exit_code,

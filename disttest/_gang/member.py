@@ -128,9 +128,7 @@ class ForkedMember(LocalMember):
                 channels.append(channel)
                 fds.append(far)
             self._channel, self._probe = channels
-            memory = journal.create_memory()
-            far_ends.callback(os.close, memory)
-            self.journal = journal.Journal(memory)
+            self.journal = journal.Journal(memory := journal.create_memory())
             near_ends.callback(self.journal.close)
             self.pid = zygote.fork(order, (*fds, memory))
             self.close = near_ends.pop_all().close

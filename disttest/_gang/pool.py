@@ -67,7 +67,8 @@ class Pool:
     def __init__(
         self, config: pytest.Config, options: Options, interrupts: Interrupts, notify_stuck: Notify
     ) -> None:
-        self.backends = availability.Availability(options.share_gpu, options.join_job)
+        share_gpu = False if options.no_share_gpu else options.share_gpu or None
+        self.backends = availability.Availability(share_gpu, options.join_job)
         self.cluster = config.stash.get(CLUSTER, None)
         self.gang: Gang | None = None
         self.stray_failures: list[Verdict] = []
@@ -154,7 +155,7 @@ class Pool:
         return GangSettings(
             self.context,
             options.case_timeout,
-            options.diagnosis,
+            not options.no_diagnosis,
             self.has_live_output,
             nodes=reported_nodes(spec.layout, cluster.names if cluster else ()),
             unshared=self._unshared if cluster else None,

@@ -16,6 +16,7 @@ from disttest._diagnosis import settling
 from disttest._diagnosis.judge import judge
 from disttest._diagnosis.settling import GracePeriod
 from disttest._diagnosis.verdict import Verdict
+from disttest._evidence.evidence import Evidence
 from disttest._evidence.records import (
     Deadlocked,
     Halt,
@@ -137,12 +138,7 @@ class Step:
             self._enter(stage)
 
     def verdict(self) -> Verdict:
-        matching = self._history.matching()
-        if not self._history.has_gaps:
-            return judge(self.records, matching, self._rules, self._halt)
-        unchecked = dataclasses.replace(self._rules, check_collectives=False)
-        verdict = judge(self.records, matching, unchecked, self._halt)
-        return dataclasses.replace(verdict, has_gaps=True, health=events.Health.BROKEN)
+        return judge(Evidence(self.records, self._history.matching(), self._rules, self._halt))
 
     def _next_stage(self) -> Stage | None:
         match self.stage:
@@ -206,7 +202,7 @@ class Step:
     def _while_settling(self) -> Stage | None:
         records, rules, spent = self.records, self._rules, self._time_in_stage
         self._detector.read_journals(self._now)
-        waits = Waits(records, self._history.matching(), check_collectives=True)
+        waits = Waits(records, self._history.matching(), Rules())
         unsettled = settling.unsettled(records, waits, rules, spent > _GRACE[GracePeriod.LONG])
         if not unsettled:
             return Stage.KILLING

@@ -48,6 +48,8 @@ class StepRecords:
             self.unanswered.pop(rank, None)
         elif isinstance(event, events.ProbeReply):
             self._note_reply(record, dataclasses.replace(event, time=now))
+        elif isinstance(event, events.Observed):
+            record.observed.append(event)
         elif self.is_closed:
             self._note_later(record, event)
         else:
@@ -104,12 +106,6 @@ class StepRecords:
                 record.planned.append(fault)
             case events.FaultFired(fault):
                 record.fired.append(fault)
-            case events.Raced():
-                record.races.append(event)
-            case events.Stepped():
-                record.steps.append(event)
-            case events.MayHaveAveraged():
-                record.may_have_averaged = True
 
     def _sign(self, now: float) -> tuple[float, tuple[int, ...]]:
         return now, tuple(member.journal.length for member in self._members)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 import time
@@ -22,7 +21,6 @@ from disttest._hosts.job import Job
 from disttest._platform import descriptors
 from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._protocol import commands, events
-from disttest._trace.journal import JournalOverflow
 
 _TICK = 0.05
 _MOST_FILES_NAMED = 3
@@ -172,17 +170,13 @@ class _Reporter:
     def news(self, said: tuple[object, ...]) -> messages.RankUpdate | None:
         member = self.member
         start, self._journal_length = self._journal_length, member.journal.length
-        entries: list[tuple[int, int]] = []
-        with contextlib.suppress(JournalOverflow):
-            entries = member.journal.read(start, self._journal_length)
+        entries = tuple(member.journal.read(start, self._journal_length))
         was_stopped, self._is_stopped = self._is_stopped, member.is_alive and member.is_stopped()
         output = b"".join(self._new_output())
-        if not (said or output or start < self._journal_length or was_stopped != self._is_stopped):
+        if not (said or output or entries or was_stopped != self._is_stopped):
             return None
         stack = "" if member.is_alive else member.stack()
-        return messages.RankUpdate(
-            self._rank, output, said, self._journal_length, tuple(entries), self._is_stopped, stack
-        )
+        return messages.RankUpdate(self._rank, output, said, entries, self._is_stopped, stack)
 
     def refuse_terminal(self) -> None:
         """The debugger meets the end of its input, which fails the test."""

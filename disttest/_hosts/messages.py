@@ -93,8 +93,7 @@ class RankUpdate:
     rank: int
     output: bytes = b""
     events: tuple[object, ...] = ()
-    journal_length: int | None = None
-    entries: tuple[tuple[int, int], ...] = ()
-    """The last ones before that length. Too few, if some were lost."""
+    entries: tuple[int, ...] = ()
+    """What is new in its journal."""
     is_stopped: bool = False
     stack: str = ""

@@ -15,7 +15,6 @@ from disttest._hosts.host_link import HostLink
 from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._platform.scratch import remove_tree
 from disttest._protocol import commands, events
-from disttest._trace.journal import JournalOverflow
 
 _TICK = 0.25
 
@@ -121,18 +120,14 @@ class _JournalCopy:
 
     def __init__(self) -> None:
         self.length = 0
-        self._entries: list[tuple[int, int]] = []
+        self._entries: list[int] = []
 
-    def extend(self, entries: Sequence[tuple[int, int]], length: int) -> None:
-        if self.length + len(entries) != length:
-            self._entries.clear()
+    def extend(self, entries: Sequence[int]) -> None:
         self._entries += entries
-        self.length = length
+        self.length += len(entries)
 
-    def read(self, start: int, end: int) -> list[tuple[int, int]]:
-        if (read := start - (self.length - len(self._entries))) < 0:
-            raise JournalOverflow
-        del self._entries[:read]
+    def read(self, start: int, end: int) -> Sequence[int]:
+        del self._entries[: start - (self.length - len(self._entries))]
         return self._entries[: end - start]
 
 
@@ -159,9 +154,8 @@ class RemoteMember(LoggingMember):
         if news.output:
             with contextlib.suppress(OSError), self._log.open("ab") as log:
                 log.write(news.output)
-        if news.journal_length is not None:
-            self.journal.extend(news.entries, news.journal_length)
-            self._is_stopped, self._stack = news.is_stopped, news.stack or self._stack
+        self.journal.extend(news.entries)
+        self._is_stopped, self._stack = news.is_stopped, news.stack or self._stack
         self._events += news.events
 
     def lose(self, reason: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from disttest._platform import torch_backends
+from disttest._torch.gloo import premul_factor
 from disttest._trace.calls import Call, Family
 
 __tracebackhide__ = True
@@ -119,7 +119,7 @@ def _reduce(gloo: Any, op: str, shares: Sequence[_Tensors], own: int, outputs: _
     elif flat.is_floating_point() and flat.element_size() < 4:
         flat = flat.float()
     if op == "PREMUL_SUM":
-        if (factor := torch_backends.premul_factor(sys._getframe())) is None:
+        if (factor := premul_factor(sys._getframe())) is None:
             raise NotImplementedError("nccl_sim cannot read the factor of a PREMUL_SUM from C++")
         flat *= factor
     start = sum(_real(tensor).numel() for share in shares[:own] for tensor in share)

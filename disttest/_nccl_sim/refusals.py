@@ -5,19 +5,17 @@ docs/nccl-sim.md gives the source of each rule.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from disttest._backends import NCCL_SIM
+from disttest._torch.dispatcher import flat_tensors
 from disttest._trace.calls import Call, Family
 
 __tracebackhide__ = True
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_REDUCIBLE = {*_FLOATS, torch.float8_e4m3fn, torch.float8_e5m2}
-_REDUCIBLE |= {torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64}
-_MOVABLE = {*_REDUCIBLE, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # torch copies the tensors of that argument to or from a flat buffer of its own.
 _COPIED = {"allgather_": 0, "reduce_scatter_": 1}
@@ -30,7 +28,7 @@ def check(operator: str, call: Call, args: tuple[Any, ...], rank: int) -> None:
         return
     takes_any_order = call.point_to_point or operator == "allreduce_coalesced_"
     for index in range(1 if call.family in _WITH_ONE_ARGUMENT else 2):
-        tensors = list(each_tensor(args[index]))
+        tensors = flat_tensors(args[index])
         is_copied = _COPIED.get(operator) == index and len({each.shape for each in tensors}) == 1
         for tensor in tensors:
             _check_dtype(tensor.dtype.to_real(), call.reduce_op)
@@ -41,14 +39,6 @@ def check(operator: str, call: Call, args: tuple[Any, ...], rank: int) -> None:
                 )
             if not is_copied:
                 _check_layout(tensor, takes_any_order)
-
-
-def each_tensor(argument: Any) -> Iterator[torch.Tensor]:
-    if isinstance(argument, torch.Tensor):
-        yield argument
-    else:
-        for each in argument:
-            yield from each_tensor(each)
 
 
 def _check_operation(operator: str, call: Call, rank: int) -> None:
@@ -76,12 +66,13 @@ def _check_operation(operator: str, call: Call, rank: int) -> None:
 
 
 def _check_dtype(dtype: torch.dtype, reduce_op: str | None) -> None:
-    if dtype not in _MOVABLE:
+    name = str(dtype).removeprefix("torch.")
+    if name not in NCCL_SIM.dtypes:
         raise TypeError(
             f"Input tensor data type is not supported for NCCL process group: {dtype}. Convert the "
             "tensor to int32, int64 or a float; or view it as uint8, if it is only to be moved"
         )
-    if reduce_op is not None and dtype not in _REDUCIBLE:
+    if reduce_op is not None and name not in NCCL_SIM.reducible_dtypes:
         raise RuntimeError(
             f"Unsupported Float8 type for NCCL reduction: {dtype}. Reduce in a wider float"
         )

@@ -15,13 +15,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from disttest import _backends
 from disttest._nccl_sim import collectives, refusals
 from disttest._nccl_sim.transfers import Handle
 from disttest._observer.interceptors import Invocation, Proceed
 from disttest._observer.memory import tensors_in
-from disttest._platform import torch_backends, torch_private
-from disttest._platform.torch_private import Operator
-from disttest._trace.calls import NCCL_SIM, Family
+from disttest._protocol.events import Observation
+from disttest._torch import gloo, groups, hooks, training
+from disttest._torch.dispatcher import Operator
+from disttest._torch.hook import Feature
+from disttest._trace.calls import Family
 from disttest._trace.journal import Entry, Journal
 
 __tracebackhide__ = True
@@ -72,19 +75,18 @@ class Simulation:
         self._tests = itertools.count()
 
     def install(self) -> None:
-        """Before the observer wraps the same methods."""
-        dist.Backend.register_backend(NCCL_SIM, torch_backends.serial_gloo, devices=["cpu"])
-        torch_backends.claim_coalescing(
-            lambda backend: _is_simulated((torch_private.group_of_backend(backend) or [None])[0])
-        )
-        torch_backends.allow_bfloat16_hooks(_is_simulated)
-        torch_private.wrap_method("Work", "get_future", self._get_future)
-        torch_private.wrap_method("ProcessGroup", "_start_coalescing", self._start_batch)
-        torch_private.wrap_method("ProcessGroup", "_end_coalescing", self._end_batch)
+        """To be called before the observer wraps the same methods."""
+        hooks.require(Feature.NCCL_SIM, Observation.CALLS, Observation.WAITS, Observation.BATCHES)
+        dist.Backend.register_backend(_backends.NCCL_SIM.name, gloo.serial_backend, devices=["cpu"])
+        gloo.claim_coalescing(lambda each: _is_simulated((groups.owner_of(each) or [None])[0]))
+        training.allow_bfloat16_hooks(_is_simulated)
+        hooks.GET_FUTURE.wrap(self._get_future)
+        hooks.START_BATCH.wrap(self._start_batch)
+        hooks.END_BATCH.wrap(self._end_batch)
 
     def intercept(self, proceed: Proceed, invocation: Invocation) -> Any:
         operator, call = invocation.operator, invocation.known.call
-        if operator is None or not _is_simulated(invocation.group):
+        if invocation.is_direct or not _is_simulated(invocation.group):
             return proceed(invocation)
         rank = dist.get_rank() if call.group else invocation.group.rank()
         refusals.check(operator.name, call, invocation.args, rank)
@@ -146,9 +148,9 @@ class Simulation:
     ) -> Any:
         """The handle is gloo's own, whose wait returns only after its future's callbacks."""
         communicator.await_users_of(_storages(args))
-        gloo = torch_backends.cpu_backend(invocation.group)
+        backend = dict(groups.backends_of(invocation.group))["cpu"]
         given = dict(zip(operator.arguments, args, strict=False))
-        staged = collectives.stage(gloo, invocation.known.call, args, given)
+        staged = collectives.stage(backend, invocation.known.call, args, given)
         copy_back, outputs = staged.copy_back, list(tensors_in(args[0]))
 
         def finish(done: Any) -> list[torch.Tensor]:
@@ -180,7 +182,7 @@ class Simulation:
         batch = self._batches[threading.get_ident()] if call.batched else None
         if batch and to_self:
             batch.to_self[call.family].append(memory)
-            result = torch_backends.finished_work([]).boxed()
+            result = groups.finished_work([]).boxed()
         else:
             invocation.args = ([memory], group, peer, 0)
             result = proceed(invocation)
@@ -215,7 +217,7 @@ class Simulation:
 
 
 def _is_simulated(group: Any) -> bool:
-    return torch_private.group_backend(group, "cpu") == NCCL_SIM
+    return groups.backend_name(group, "cpu") == _backends.NCCL_SIM.name
 
 
 def _storages(args: tuple[Any, ...]) -> set[int]:

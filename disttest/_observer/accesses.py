@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from disttest._observer.memory import tensors_in
-from disttest._platform import torch_training
+from disttest._observer.memory import Region, tensors_in
+from disttest._torch import dispatcher
 from disttest._trace.calls import Call, Family
 
 _METADATA_ONLY = frozenset(
@@ -20,6 +21,7 @@ _METADATA_ONLY = frozenset(
 _SHAPE_GIVERS = ("other", "the_template")
 # These use only the elements that an index picks, which may all lie outside a buffer.
 _PICKING_WORDS = ("index", "gather", "scatter", "embedding", "take", "put", "masked")
+_UNLIKELY = 113
 _IN_PLACE = (Family.ALL_REDUCE, Family.BROADCAST, Family.REDUCE, Family.SEND, Family.RECV)
 
 
@@ -30,12 +32,25 @@ class Use(NamedTuple):
     name: str
     writes: bool
     is_partial: bool
+    """It uses only the elements that an index picks."""
+
+    def reaches(
+        self, region: Region, tensor: torch.Tensor, operator: Any, args: Any, kwargs: dict[str, Any]
+    ) -> bool:
+        """Whether it gets to a region that overlaps the tensor which it was given."""
+        if not self.is_partial or region.contains(Region.of(tensor)):
+            return True
+        return tensor is args[0] and _picks_from(region, operator, args, kwargs, self)
+
+
+def name_of(operator: Any) -> str:
+    return str(operator.__name__.partition(".")[0])
 
 
 @functools.cache
 def uses_of(operator: Any) -> tuple[Use, ...]:
     """Leaves out the arguments of which it only makes a view, or only reads the metadata."""
-    name, arguments = torch_training.tensor_arguments(operator) or ("", ())
+    name, arguments = name_of(operator), dispatcher.tensor_arguments(operator)
     is_factory = name.endswith("_like") or name.startswith(("new_", "sym_"))
     if (
         is_factory
@@ -56,11 +71,29 @@ def uses_of(operator: Any) -> tuple[Use, ...]:
     )
 
 
+def _picks_from(region: Region, operator: Any, args: Any, kwargs: dict[str, Any], use: Use) -> bool:
+    """Whether an operator that indexes its first argument gets to an element in the region."""
+    tensor = args[0]
+    marks = torch.zeros(tensor.untyped_storage().nbytes(), dtype=torch.bool, device=tensor.device)
+    start = region.start - tensor.untyped_storage().data_ptr()
+    marks.as_strided((*region.shape, region.item_size), (*region.strides, 1), start).fill_(True)
+    own = Region.of(tensor)
+    inside = marks.as_strided(own.shape, own.strides, tensor.storage_offset() * own.item_size)
+    # The operator is tried on a copy that shows where it has been.
+    with torch.no_grad(), contextlib.suppress(RuntimeError, IndexError):
+        copy = torch.full_like(tensor, _UNLIKELY) if use.writes else inside.to(tensor.dtype)
+        result = operator(copy, *args[1:], **kwargs)
+        if use.writes:
+            return bool((copy.ne(_UNLIKELY) & inside).any())
+        return any(bool(each.count_nonzero()) for each in dispatcher.flat_tensors(result)[:1])
+    return False
+
+
 def of_collective(
     call: Call, args: tuple[Any, ...], rank: int
 ) -> Iterator[tuple[torch.Tensor, bool]]:
     """Each tensor, and whether the call writes it."""
-    if not call.shapes:  # A barrier, or a call whose arguments are not known.
+    if not call.shapes:  # A barrier.
         return
     if call.family in _IN_PLACE:
         is_root = call.root == rank

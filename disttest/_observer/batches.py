@@ -10,9 +10,9 @@ from typing import Any
 import torch.distributed as dist
 
 from disttest._observer.call_table import CallTable
+from disttest._observer.handles import Handles, Issued
 from disttest._observer.interceptors import Invocation, Proceed
-from disttest._observer.recorder import Issued, Recorder
-from disttest._platform import torch_private
+from disttest._torch import hooks
 from disttest._trace.journal import Entry, Journal
 
 __tracebackhide__ = True
@@ -21,17 +21,16 @@ __tracebackhide__ = True
 class Batches:
     """The wrappers of a group's two methods for that, and the interceptor between them."""
 
-    def __init__(self, call_table: CallTable, recorder: Recorder, journal: Journal) -> None:
+    def __init__(self, call_table: CallTable, handles: Handles, journal: Journal) -> None:
         self._open = call_table.open_batches
-        self._recorder = recorder
+        self._handles = handles
         self._journal = journal
         self._last: dict[int, Issued] = {}
         self._end_code: CodeType | None = None
 
-    def install(self) -> bool:
-        start = torch_private.wrap_method("ProcessGroup", "_start_coalescing", self._start)
-        self._end_code = torch_private.wrap_method("ProcessGroup", "_end_coalescing", self._end)
-        return bool(start and self._end_code)
+    def install(self) -> None:
+        hooks.START_BATCH.wrap(self._start)
+        self._end_code = hooks.END_BATCH.wrap(self._end)
 
     def intercept(self, proceed: Proceed, invocation: Invocation) -> Any:
         if invocation.position is not None and invocation.known.call.batched:
@@ -45,7 +44,7 @@ class Batches:
     def _start(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def start(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
             result = original(group, *args, **kwargs)
-            if self._recorder.is_active:
+            if self._handles.is_active:
                 self._open[threading.get_ident()] = group
                 self._journal.append(Entry.BATCH, 0)
             return result
@@ -58,7 +57,7 @@ class Batches:
             last = self._last.pop(threading.get_ident(), None)
             work = original(group, *args, **kwargs)
             if work is not None and last is not None:
-                self._recorder.follow_batch(work, last)
+                self._handles.follow_batch(work, last)
             return work
 
         return end

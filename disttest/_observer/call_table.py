@@ -1,31 +1,42 @@
-"""Describes each distinct call once, so that the journal needs only a number for it."""
+"""The description of each distinct call, made once so that the journal needs only its number."""
 
 from __future__ import annotations
 
 import dataclasses
+import dis
 import itertools
 import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from types import CodeType, FrameType
+from types import CodeType, FrameType, MethodType
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed import get_process_group_ranks  # By name, or a test's mock would get it.
 
-from disttest._config import backend_names
+from disttest import _backends
 from disttest._observer.operators import Reader
-from disttest._platform import frames, torch_private
+from disttest._platform import frames
 from disttest._platform.ownership import Owner, owner_of
 from disttest._protocol import events
-from disttest._trace.calls import NCCL, Call, Group, ShardedModule
+from disttest._protocol.events import BlindSpot, Observation
+from disttest._torch import cuda, groups, source_files, training
+from disttest._trace.calls import Call, Group, ShardedModule
 from disttest._trace.journal import DESCRIPTIONS_KEPT
 
-_SIMULATED_BACKENDS = ("fake", "threaded")
-_C10D_WRAPPERS = ("distributed_c10d.py", "c10d_logger.py")
 _OUTSIDE_TORCH = (Owner.USER, Owner.LIBRARY)
+_OPERATIONS = ("all", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
+_METHODS = {name for name in dir(dist.ProcessGroup) if name.lstrip("_").startswith(_OPERATIONS)}
+_OTHER_RANKS = (
+    "the default group numbers its ranks otherwise than disttest does",
+    "Take the rank and the size from RANK and WORLD_SIZE",
+)
+UNKNOWN_GROUP = (
+    "torch.distributed has no record of this group's members",
+    "Make the group with init_process_group or new_group",
+)
 
 
 class KnownCall(NamedTuple):
@@ -40,6 +51,8 @@ class KnownCall(NamedTuple):
     """That code runs on while the backend has the buffers."""
     stray_peer: int | None = None
     """The peer of a send or receive, if the group has no such rank."""
+    blind_spot: BlindSpot | None = None
+    """Why it cannot be matched with the calls of its peers."""
     codes: tuple[CodeType, ...] = ()
     """Kept alive, since the key under which this is found holds their ids."""
 
@@ -56,7 +69,7 @@ class CallTable:
     """The calls that this rank has described."""
 
     def __init__(self, send: Callable[[object], None], rank: int, size: int) -> None:
-        self.subject_of: Callable[[FrameType | None], ShardedModule | None] | None = None
+        self.module_of: Callable[[FrameType | None], ShardedModule | None] | None = None
         self.open_batches: dict[int, dist.ProcessGroup] = {}
         """By thread, the group whose calls are being coalesced."""
         self.on_nccl_call: Callable[[], None] = lambda: None
@@ -79,14 +92,14 @@ class CallTable:
         tensor = reader.first_tensor(args)
         if tensor.is_meta:
             return None
-        stream = torch_private.current_stream(tensor) if tensor.is_cuda else None
+        stream = cuda.current_stream(tensor) if tensor.is_cuda else None
         state = self._groups.get(group) or self._groups.setdefault(group, _GroupState())
-        subject = self.subject_of(caller) if self.subject_of else None
+        module = self.module_of(caller) if self.module_of else None
         thread = threading.get_ident()
         batched = bool(self.open_batches) and self.open_batches.get(thread) is group
         driver = None if thread == self._main_thread else self._driver_of(caller)
         key = (
-            subject,
+            module,
             batched,
             reader.key(args),
             stream,
@@ -104,11 +117,16 @@ class CallTable:
                 group_destroyed=state.destroyed,
                 layouts=reader.read_layouts(call, args, group.rank(), group.size()),
                 batched=batched,
-                subject=subject,
+                module=module,
             )
             peer = reader.peer_in_group(args) if call.point_to_point else None
-            known = state.known[key] = self.enter(call, caller, driver)._replace(
+            known = self.enter(call, caller, driver)
+            why = (
+                None if call.group or state.destroyed else self.obstacle(group, tensor.device.type)
+            )
+            known = state.known[key] = known._replace(
                 stray_peer=None if peer is None or 0 <= peer < group.size() else peer,
+                blind_spot=why and BlindSpot(Observation.CALLS, *why, known.call.site),
                 codes=tuple(
                     each.f_code for top in (caller, driver) for each in frames.outward(top)
                 ),
@@ -117,14 +135,18 @@ class CallTable:
 
     def identify(self, group: dist.ProcessGroup, device_type: str) -> Group | None:
         """None for a group whose calls cannot be matched with those of other ranks."""
-        if not self.is_launchers_world():
-            return None
-        backend = torch_private.group_backend(group, device_type)
-        if backend is None or backend in _SIMULATED_BACKENDS:
+        name = groups.backend_name(group, device_type) if self.is_launchers_world() else None
+        if name is None or not (backend := _backends.named(name)).has_peers:
             return None
         members = tuple(get_process_group_ranks(group))
-        backend = NCCL if backend in backend_names.NCCL_NAMES else backend
-        return Group(group.group_name, members, backend, group is dist.group.WORLD)
+        return Group(group.group_name, members, backend.name or name, group is dist.group.WORLD)
+
+    def obstacle(self, group: dist.ProcessGroup, device_type: str) -> tuple[str, str] | None:
+        """Why a group has not been identified, and the remedy. None if it has no peers."""
+        name = groups.backend_name(group, device_type)
+        if group.size() == 1 or not _backends.named(name or "").has_peers:
+            return None
+        return _OTHER_RANKS if name else UNKNOWN_GROUP
 
     def is_launchers_world(self, coming: dist.ProcessGroup | None = None) -> bool:
         """Whether the default group, or the coming one, numbers ranks as the controller does."""
@@ -137,9 +159,9 @@ class CallTable:
         """Adds where the call was made, and tells the controller if it is new."""
         places = list(frames.places_of(caller))
         path = places[0].path if places else ""
-        by_c10d = path == torch_private.C10D_FILE
+        by_c10d = path == source_files.C10D
         from_python = by_c10d or (bool(path) and owner_of(path) in _OUTSIDE_TORCH)
-        is_functional = torch_private.is_functional_call(path)
+        is_functional = source_files.calls_operators(path)
         whole_stack = [*places, *frames.places_of(driver)]
         call = dataclasses.replace(
             call,
@@ -150,18 +172,20 @@ class CallTable:
             in_background=threading.get_ident() != self._main_thread,
             handling=_exception_in_flight(),
         )
-        outer = next((each.path for each in places if not each.path.endswith(_C10D_WRAPPERS)), "<")
-        is_users = by_c10d and owner_of(outer) in _OUTSIDE_TORCH
+        paths = (each.path for each in places if not source_files.is_public_function(each.path))
+        gives_handle = by_c10d or (from_python and caller is not None and _calls_method(caller))
+        is_users = gives_handle and owner_of(next(paths, "<")) in _OUTSIDE_TORCH
         waits_at_once = call.blocking or any(
-            each.path == path and each.function in ("send", "recv") for each in places[:4]
+            by_c10d and each.path == path and each.function in ("send", "recv")
+            for each in places[:4]
         )
-        if call.on_stream:
+        if call.rules.on_stream:
             self.on_nccl_call()
         return KnownCall(
             self._number_of(call),
             call,
-            tracks_work=from_python and not (call.on_stream and call.blocking),
-            must_be_waited=is_users and not call.on_stream,
+            tracks_work=from_python and not (call.rules.on_stream and call.blocking),
+            must_be_waited=is_users and not call.rules.on_stream,
             is_open_to_races=is_users and not (waits_at_once or call.group is None),
         )
 
@@ -174,7 +198,7 @@ class CallTable:
             return None
         stacks = sys._current_frames()
         main = stacks[self._main_thread]
-        in_backward = (each for each in (main, *stacks.values()) if torch_private.is_backward(each))
+        in_backward = (each for each in (main, *stacks.values()) if training.runs_backward(each))
         return next(in_backward, main if caller is None else None)
 
     def _number_of(self, call: Call) -> int:
@@ -188,6 +212,28 @@ class CallTable:
                 self._numbers[call] = number = next(self._next_number)
                 self._send(events.Described(number, call))
             return self._numbers[call]
+
+
+def _calls_method(caller: FrameType) -> bool:
+    """Whether the frame is calling a method of a group, and not other C++ that uses the group."""
+    instructions = list(dis.get_instructions(caller.f_code))
+    span = [each.positions for each in instructions if each.offset <= caller.f_lasti][-1]
+    names = caller.f_globals | caller.f_locals
+    for each in instructions:
+        if isinstance(each.argval, str) and _is_within(each.positions, span):
+            value = names.get(each.argval)  # The method, or its name, may be in a variable.
+            held = value.__name__ if type(value) is MethodType else value
+            if each.argval in _METHODS or (type(held) is str and held in _METHODS):
+                return True
+    return False
+
+
+def _is_within(inner: Any, outer: Any) -> bool:
+    if None in (*inner, *outer):
+        return bool(inner.lineno == outer.lineno)
+    starts_later = (inner.lineno, inner.col_offset) >= (outer.lineno, outer.col_offset)
+    ends = [(each.end_lineno, each.end_col_offset) for each in (inner, outer)]
+    return starts_later and ends[0] <= ends[1]
 
 
 def _exception_in_flight() -> str | None:

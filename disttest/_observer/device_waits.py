@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from disttest._platform import frames, torch_private
+from disttest._platform import frames
+from disttest._torch import hooks
 
 __tracebackhide__ = True
 
@@ -20,7 +21,7 @@ _SIGNAL = signal.SIGRTMIN + 9
 
 
 class DeviceWaits:
-    """The wrappers of `synchronize`, and the pulse of the main thread.
+    """The wrappers of `synchronize`, and a signal that shows whether the main thread is stalled.
 
     `.item()`, `print` and many more wait for the GPU too, in native code. Python runs a signal's
     handler between any two instructions and during a sleep, but not there.
@@ -30,25 +31,23 @@ class DeviceWaits:
         self.after_all: Callable[[], None] = lambda: None
         """Told when the program has waited for all the work on its GPU."""
         self._main = threading.get_ident()
-        self._code: CodeType | None = None
+        self._codes: list[CodeType | None] = []
         self._asked_at: float | None = None
         signal.signal(_SIGNAL, self._answer)
         signal.siginterrupt(_SIGNAL, False)
 
     def install(self) -> None:
-        if self._code is None:
-            self._code = torch_private.wrap_device_waits(self._wrap)
+        if not self._codes:
+            self._codes = [row.wrap(self._wrap) for row in hooks.DEVICE_WAITS]
 
     def is_at(self, frame: FrameType) -> bool:
         """Whether a thread with that innermost frame waits for all the work on its GPU."""
-        codes = (self._code, getattr(torch.cuda.synchronize, "__code__", None))
-        return self._code is not None and any(
-            each.f_code in codes for each in frames.outward(frame)
-        )
+        codes = (*self._codes, getattr(torch.cuda.synchronize, "__code__", None))
+        return bool(self._codes) and any(each.f_code in codes for each in frames.outward(frame))
 
     def main_stalled_for(self) -> float:
         """The seconds since the first call of this that the main thread has not answered."""
-        if self._code is None:
+        if not self._codes:
             return 0.0
         asked_at = self._asked_at
         if asked_at is None:

@@ -1,68 +1,63 @@
-"""Watches the calls made on a backend object, which pass by torch's dispatcher."""
+"""Calls made on a backend object, which pass by torch's dispatcher."""
 
 from __future__ import annotations
 
-import functools
-import sys
-from collections.abc import Callable
+import datetime
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from disttest._observer import interceptors
-from disttest._observer.call_table import CallTable
-from disttest._platform import frames, torch_private
-from disttest._trace.calls import Call, Family
+from disttest._torch.dispatcher import Operator, flat_tensors
 
-__tracebackhide__ = True
-
-_METHODS = {
-    Family.ALL_GATHER: ("allgather", "_allgather_base", "allgather_coalesced"),
-    Family.ALL_REDUCE: ("allreduce", "allreduce_coalesced"),
-    Family.ALL_TO_ALL: ("alltoall", "alltoall_base"),
-    Family.BARRIER: ("barrier",),
-    Family.BROADCAST: ("broadcast",),
-    Family.GATHER: ("gather",),
-    Family.REDUCE: ("reduce",),
-    Family.REDUCE_SCATTER: ("reduce_scatter", "_reduce_scatter_base"),
-    Family.SCATTER: ("scatter",),
-    Family.SEND: ("send",),
-    Family.RECV: ("recv", "recv_anysource"),
-}
+_RENAMED = {"barrier": "barrier", "send": "send", "recv_anysource": "recv_any_source_"}
+_NUMBERS = ("root_rank", "dst", "src", "tag")
 
 
-def install(call_table: CallTable, issue: interceptors.Proceed) -> None:
-    """Such a call keeps its place in the order. Only its kind is compared, not its tensors."""
-
-    def watch(name: str, family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
-        def method(backend: object, *args: Any, **kwargs: Any) -> Any:
-            caller = sys._getframe().f_back
-            # A backend written in Python may pass a call that was seen already on to another.
-            is_nested = any(map(interceptors.inside_backend, frames.outward(caller)))
-            owner = None if is_nested else torch_private.group_of_backend(backend)
-            group = owner and call_table.identify(*owner)
-            if owner is None or not group:
-                return original(backend, *args, **kwargs)
-            peer, tag = _address(name, args, kwargs)
-            peer = group.members[peer] if peer in range(len(group.members)) else peer
-            call = Call(name, family, group, peer=peer, tag=tag, blocking=False)
-            target = functools.partial(original, backend, **kwargs)
-            known = call_table.enter(call, caller)
-            return issue(interceptors.Invocation(known, owner[0], args, target, _as_work))
-
-        return method
-
-    for family, names in _METHODS.items():
-        for name in names:
-            torch_private.wrap_method("Backend", name, functools.partial(watch, name, family))
+def operator_name(method: str) -> str:
+    return _RENAMED.get(method, f"{method}_")
 
 
-def _address(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, int]:
-    """The peer within the group, and the tag."""
-    order = {"send": ("dstRank", "tag"), "recv": ("srcRank", "tag"), "recv_anysource": ("tag",)}
-    given = dict(zip(order.get(name, ()), args[1:], strict=False)) | kwargs
-    return given.get("dstRank", given.get("srcRank")), given.get("tag", 0)
+def as_arguments(
+    operator: Operator, group: dist.ProcessGroup, device: str, args: Any, kwargs: dict[str, Any]
+) -> tuple[Any, ...]:
+    """What the operator would have been given for the same call. Each method has several forms."""
+    names = list(operator.arguments)
+    count = 0 if operator.name == "barrier" else names.index("process_group")
+    values = [*args, *(kwargs[name] for name in sorted(kwargs, key=_place_of_keyword))]
+    given = dict(zip(names, operator.defaults, strict=True))
+    given.update({names[0]: torch.empty(0, device=device), "process_group": group})
+    for name, value in zip(names, values[:count], strict=False):
+        for _ in range(operator.arguments[name].count("List") - _depth(value)):
+            value = [value] if flat_tensors(value) else value
+        given[name] = value
+    numbers = [name for name in names if name in _NUMBERS]
+    lists = [name for name in names if name.endswith("split_sizes")]
+    reduce_op: Any = dist.ReduceOp.SUM
+    given.update(dict.fromkeys(numbers, 0))
+    for value in values[count:]:
+        if isinstance(value, dist.ReduceOp | dist.ReduceOp.RedOpType):
+            reduce_op = value
+        elif isinstance(value, int):
+            given[numbers.pop(0)] = value
+        elif isinstance(value, list | tuple):
+            given[lists.pop(0)] = list(value)
+        else:  # A timeout, or an object with all the options.
+            reduce_op = getattr(value, "reduceOp", reduce_op)
+            given["root_rank"] = getattr(value, "rootRank", given.get("root_rank"))
+            if isinstance(limit := getattr(value, "timeout", value), datetime.timedelta):
+                given["timeout"] = limit / datetime.timedelta(milliseconds=1)
+    number = int(getattr(reduce_op, "op", reduce_op))
+    given["reduce_op"] = SimpleNamespace(op=lambda: number)
+    return tuple(given[name] for name in names)
 
 
-def _as_work(result: object) -> object:
-    return result if isinstance(result, dist.Work) else None
+def _place_of_keyword(name: str) -> tuple[bool, bool, bool]:
+    """Tensors come first, outputs before inputs, and the tag last."""
+    is_tensors = name.startswith(("tensor", "input", "output")) and "split" not in name
+    return not is_tensors, name.startswith("input"), name == "tag"
+
+
+def _depth(value: Any) -> int:
+    return 1 + _depth(next(iter(value), None)) if isinstance(value, list | tuple) else 0

@@ -10,7 +10,8 @@ from typing import Any
 import torch.distributed as dist
 
 from disttest._observer.call_table import CallTable
-from disttest._platform import frames, torch_private
+from disttest._platform import frames
+from disttest._torch import groups, hooks
 from disttest._trace.calls import NEW_GROUP_QUEUE, Call, Family, Group
 from disttest._trace.journal import Entry, Journal
 
@@ -26,22 +27,24 @@ class GroupCreation:
         self._size = size
         self._worlds = 0
 
-    def install(self, is_active: Callable[[], bool]) -> bool:
+    def install(self, is_active: Callable[[], bool]) -> None:
         def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-            def name_group(ranks: Sequence[int], use_hashed_name: bool) -> Any:
+            def name_group(
+                ranks: Sequence[int], use_hashed_name: bool, *args: Any, **kwargs: Any
+            ) -> Any:
                 if dist.group.WORLD is None:
                     self._worlds += 1  # The count starts again with each default group.
                 elif is_active() and not use_hashed_name:
                     self._record(tuple(map(int, ranks)), sys._getframe().f_back)
-                return original(ranks, use_hashed_name)
+                return original(ranks, use_hashed_name, *args, **kwargs)
 
             return name_group
 
-        return bool(torch_private.wrap_group_naming(wrap))
+        hooks.GROUP_NAMING.wrap(wrap)
 
     def rendezvous_at(self, frame: FrameType) -> Call | None:
         """The group that a thread's innermost frame is waiting to connect."""
-        if (creation := torch_private.group_in_creation(frame)) is None:
+        if (creation := groups.being_made(frame)) is None:
             return None
         name, members, size, timeout = creation
         if not members and size != self._size:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from disttest._observer.call_table import KnownCall
-from disttest._platform.torch_private import Operator
+from disttest._torch.dispatcher import Operator
 from disttest.errors import RankOutOfBounds
 
 __tracebackhide__ = True
@@ -28,8 +28,9 @@ class Invocation:
     """Takes `args`, and makes the real call."""
     work_of: Callable[[Any], object]
     """Gives the handle in what `backend` returned."""
-    operator: Operator | None = None
-    """None for a call made directly on a backend object."""
+    operator: Operator
+    is_direct: bool = False
+    """It is made on a backend object, and `args` are only what the operator's would be."""
     position: int | None = None
     """In the journal, once it is there."""
 

@@ -1,7 +1,7 @@
 """The order in which a backend puts a tensor's elements on the wire.
 
 Most of gloo's operations copy element by element, and so are right for any layout. The others take
-a tensor's memory as it lies, or that of a clone. Tests hold this table against the real backend.
+a tensor's memory as it lies, or that of a clone. Tests hold this against the real backend.
 """
 
 from __future__ import annotations
@@ -12,16 +12,11 @@ from typing import Any
 
 import torch
 
+from disttest._torch.dispatcher import flat_tensors
 from disttest._trace.calls import Layout
 
-_ON_ONE_TENSOR = ("allreduce_", "broadcast_", "reduce_")
-_IN_PLACE = (*_ON_ONE_TENSOR, "send", "recv_")
+_IN_PLACE = ("allreduce_", "broadcast_", "reduce_", "send", "recv_")
 _REDUCED_IN_A_CLONE = ("_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_")
-SENSITIVE = frozenset(
-    {*_ON_ONE_TENSOR, *_REDUCED_IN_A_CLONE, "scatter_", "reduce_scatter_", "alltoall_base_"}
-)
-# NCCL refuses most odd layouts, but takes channels_last, and any dense one for a transfer.
-SENSITIVE_ON_NCCL = frozenset(_IN_PLACE)
 
 
 def describe(operator: str, args: tuple[Any, ...], member: int, size: int) -> tuple[Layout, ...]:
@@ -33,16 +28,11 @@ def describe(operator: str, args: tuple[Any, ...], member: int, size: int) -> tu
 
 def key(operator: str, args: tuple[Any, ...]) -> tuple[object, ...]:
     """Empty if all the tensors are contiguous, or sparse."""
-    tensors = args[0] if operator in _IN_PLACE else _flat(args[:2])
+    tensors = args[0] if operator in _IN_PLACE else flat_tensors(args[:2])
     for tensor in tensors:
         if tensor.layout is torch.strided and not tensor.is_contiguous():
             return tuple((each.shape, each.stride()) for each in tensors)
     return ()
-
-
-def _flat(argument: Any) -> list[torch.Tensor]:
-    is_nested = isinstance(argument, list | tuple)
-    return [tensor for each in argument for tensor in _flat(each)] if is_nested else [argument]
 
 
 def _layouts(operator: str, args: tuple[Any, ...], member: int) -> Iterator[Layout]:
@@ -50,28 +40,28 @@ def _layouts(operator: str, args: tuple[Any, ...], member: int) -> Iterator[Layo
         yield _as_it_lies(0, "tensor", args[0][0])
     elif operator in _REDUCED_IN_A_CLONE:
         inputs = args[1] if isinstance(args[1], list) else [args[1]]
-        yield from (_as_cloned(lane, "input", each) for lane, each in enumerate(inputs))
+        yield from (_as_cloned(slot, "input", each) for slot, each in enumerate(inputs))
     elif operator == "alltoall_base_":
         for role, tensor in (("output", args[0]), ("input", args[1])):
             if tensor.dim() and len(tensor):  # The ranks' tensors differ in length, not in rows.
                 yield _as_it_lies(0, role, tensor[:1])._replace(strides=tensor.stride())
     elif operator == "scatter_":
         yield _as_it_lies(member, "output", args[0][0])
-        for lane, each in enumerate(args[1][0] if args[1] else ()):
-            yield _as_it_lies(lane, "input", each)
+        for slot, each in enumerate(args[1][0] if args[1] else ()):
+            yield _as_it_lies(slot, "input", each)
     elif operator == "reduce_scatter_":
         yield _as_it_lies(member, "output", args[0][0])
-        lanes = enumerate(args[1][0])
-        yield from (_as_cloned(lane, "input", each) for lane, each in lanes if lane != member)
+        slots = enumerate(args[1][0])
+        yield from (_as_cloned(slot, "input", each) for slot, each in slots if slot != member)
 
 
-def _as_it_lies(lane: int, role: str, tensor: torch.Tensor) -> Layout:
-    return Layout(lane, _order(tensor), role, tensor.stride())
+def _as_it_lies(slot: int, role: str, tensor: torch.Tensor) -> Layout:
+    return Layout(slot, _order(tensor), role, tensor.stride())
 
 
-def _as_cloned(lane: int, role: str, tensor: torch.Tensor) -> Layout:
+def _as_cloned(slot: int, role: str, tensor: torch.Tensor) -> Layout:
     clone = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
-    return Layout(lane, _order(clone), role, tensor.stride())
+    return Layout(slot, _order(clone), role, tensor.stride())
 
 
 def _order(tensor: torch.Tensor) -> tuple[tuple[int, int], ...] | None:

@@ -1,159 +1,272 @@
-"""Sends each collective through the chain of interceptors before it is issued.
+"""A rank's hooks in torch, which turn what the program does into journal entries and events.
 
-It sits in torch's dispatcher, below the public functions: there it also sees what C++ issues, is
-immune to `from torch.distributed import all_reduce`, and is invisible to torch.compile.
+They sit in torch's dispatcher, below the public functions. There they also see what C++ issues,
+are immune to `from torch.distributed import all_reduce`, and are invisible to torch.compile.
 """
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable
-from pathlib import Path
-from types import FrameType
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
 
-from disttest._observer import direct_calls, interceptors, operators
+from disttest._observer import direct_calls, interceptors
 from disttest._observer.batches import Batches
-from disttest._observer.call_table import CallTable
+from disttest._observer.call_table import UNKNOWN_GROUP, CallTable
 from disttest._observer.device_waits import DeviceWaits
+from disttest._observer.fsdp_modules import FsdpModules
 from disttest._observer.group_creation import GroupCreation
-from disttest._observer.interceptors import Interceptor, Invocation
-from disttest._observer.recorder import Recorder
+from disttest._observer.handles import Handles
+from disttest._observer.interceptors import Interceptor, Invocation, Proceed
+from disttest._observer.operators import Reader
+from disttest._observer.races import Races
+from disttest._observer.replicas import Replicas
+from disttest._observer.skew import Skew
 from disttest._observer.stores import Stores
-from disttest._platform import torch_private
-from disttest._trace.journal import Journal
+from disttest._platform import frames
+from disttest._protocol import commands, events
+from disttest._protocol.events import BlindSpot, Observation
+from disttest._torch import dispatcher, groups, hooks
+from disttest._torch.dispatcher import Operator
+from disttest._trace.calls import Family
+from disttest._trace.journal import Entry, Journal
 
 __tracebackhide__ = True
 
-_UNSEEN = "deadlocks and mismatches there are not detected, and no fault strikes there"
+_ISSUED = int(Entry.ISSUED)
+_NEWER_DISTTEST = "Use a newer disttest, or another function of torch.distributed"
+_PYTHON_GROUP = (
+    "the calls of {}, a ProcessGroup written in Python, are not seen",
+    "Write the backend as a function that returns one of torch's, or as a Backend in C++",
+)
 
 
 class Observer:
-    """A rank's hooks in torch.distributed."""
+    """The owner of a rank's hooks, and of the chain of interceptors that each call passes."""
 
     def __init__(
-        self, journal: Journal, send: Callable[[object], None], rank: int, size: int, scratch: Path
+        self,
+        order: commands.Fork,
+        handles: Handles,
+        send: Callable[[object], None],
+        describe: Callable[[object], None],
     ) -> None:
-        self.find_caller: Callable[[FrameType | None], FrameType | None] = lambda frame: frame
-        """Looks past a check that has come between the caller and the dispatcher."""
-        self._rank = rank
-        self.call_table = CallTable(send, rank, size)
-        self.recorder = Recorder(journal)
-        self.groups = GroupCreation(self.call_table, journal, size)
-        self.stores = Stores(scratch)
-        self.batches = Batches(self.call_table, self.recorder, journal)
+        """`describe` takes the descriptions of calls, and `send` the other events."""
+        rank, size = order.rank or 0, order.size
+        self.handles = handles
+        self.journal: Journal = handles.journal
+        self.call_table = CallTable(describe, rank, size)
+        self.groups = GroupCreation(self.call_table, self.journal, size)
+        self.stores = Stores(order.scratch)
+        self.batches = Batches(self.call_table, handles, self.journal)
         self.device_waits = DeviceWaits()
+        self.aborted: set[str] = set()
+        self._races = Races(rank, send, handles)
+        self._replicas = Replicas(send, self.call_table, self.journal)
+        self._fsdp = FsdpModules(self.call_table)
+        self._skew = Skew(rank, size, order.seed)
+        self._readers: dict[str, Reader] = {}
+        self._blind_spots: dict[BlindSpot, None] = {}
+        self._before_record: list[Interceptor] = []
+        self._after_record: list[Interceptor] = []
+        self._is_installed = self._sees_data = self._sanitizes = False
+        self._tests = 0
         self.call_table.on_nccl_call = self._watch_nccl
-        self._after_recorder: list[Interceptor] = []
-        self._links: tuple[Interceptor, ...] = ()
-        self._not_installed: list[str] = []
-        self._unread: dict[str, None] = {}
-        self.use()
-
-    def use(self, *links: Interceptor) -> None:
-        """Sets the interceptors that calls pass through before they are recorded."""
-        self._links = links
-        self._issue = interceptors.chain([*links, self.recorder.intercept, *self._after_recorder])
+        self.device_waits.after_all = self._races.complete_streams
+        self._use([])
+        if order.rank is not None:  # Already now, since a conftest may start a thread.
+            self._races.uses.watch_new_threads()
 
     def append(self, link: Interceptor) -> None:
         """Adds an interceptor for good, which calls pass through once they are recorded."""
-        if link not in self._after_recorder:
-            self._after_recorder.append(link)
-            self.use(*self._links)
+        if link not in self._after_record:
+            self._after_record.append(link)
+            self._use(self._before_record)
 
-    def install(self) -> None:
-        readers = operators.readers()
-        missed = [
-            name
-            for name, reader in readers.items()
-            if not (reader and torch_private.interpose(reader.operator, self._kernel(reader)))
-        ]
-        which = "any collective" if len(missed) == len(readers) else f"c10d's {', '.join(missed)}"
-        unknown = operators.unknown_operators() if self._rank == 0 else []
-        whole = {
-            f"this torch does not let disttest watch {which}: {_UNSEEN}": not missed,
-            f"disttest does not know c10d's {', '.join(unknown)}: {_UNSEEN}": not unknown,
-            _lacks("waits on handles", "deadlocks, races and calls that nothing waits for"): (
-                self.recorder.install()
-            ),
-            _lacks("new_group", "different lists of ranks"): (
-                self.groups.install(lambda: self.recorder.is_active)
-            ),
-            _lacks("batches", "deadlocks in them on NCCL"): self.batches.install(),
-            _lacks("stores", "deadlocks on their keys"): self.stores.install(),
-            _lacks("the end of a group", "calls on a destroyed one"): (
-                torch_private.wrap_method("ProcessGroup", "shutdown", self._watch_shutdown)
-            ),
-        }
-        self._not_installed = [text for text, is_whole in whole.items() if not is_whole]
-        for owner in ("ProcessGroup", "Backend", "ProcessGroupNCCL"):
-            torch_private.wrap_method(owner, "abort", self._watch_abort)
-        direct_calls.install(self.call_table, self._issue_directly)
-        os.register_at_fork(after_in_child=lambda: setattr(self.recorder, "is_active", False))
+    def stay_out(self) -> None:
+        self._races.uses.leave_new_threads()
 
-    def note_missing(self, subject: str, findings: str) -> None:
-        if (text := _lacks(subject, findings)) not in self._not_installed:
-            self._not_installed.append(text)
+    def install(self, sanitizes: bool, moves_data: bool = True) -> None:
+        """To be called before any import of the user's, which may already wrap a model."""
+        for row in hooks.OPERATORS:
+            dispatcher.interpose(row, self._kernel)
+        dispatcher.interpose_on_others(self._unknown_kernel)
+        for row in hooks.BACKEND_METHODS:
+            row.wrap(functools.partial(self._direct_call, row.name))
+        for row in (*hooks.ABORTS, hooks.NCCL_ABORT):
+            row.wrap(self._abort)
+        hooks.SHUTDOWN.wrap(self._shutdown)
+        for part in (self.handles, self.batches, self.stores, self._fsdp):
+            part.install()
+        self.groups.install(lambda: self.handles.is_active)
+        os.register_at_fork(after_in_child=lambda: setattr(self.handles, "is_active", False))
+        self._is_installed, self._sanitizes = True, sanitizes and moves_data
+        # Without a way to see its end, every call would seem to be in flight.
+        self._sees_data = moves_data and hooks.work(Observation.WAITS, Observation.TENSOR_USES)
+        if self._sanitizes:
+            self._replicas.install()
+            self.handles.listeners.after_wait = self._skew.after
 
-    def take_checks_off(self) -> tuple[str, ...]:
-        """What could not be watched since the last call, each as a sentence."""
-        unread, self._unread = self._unread, {}
-        return (*self._not_installed, *unread)
+    @contextlib.contextmanager
+    def during_test(self, check_collectives: bool, *last: Interceptor) -> Iterator[None]:
+        self._tests += 1
+        self._fsdp.begin_test(self._tests)
+        lasting: list[Interceptor] = [interceptors.check_peer] if check_collectives else []
+        links = [self._races.intercept] if check_collectives and self._sees_data else []
+        self._use([*lasting, *links, *[self._replicas.intercept] * self._sanitizes, *last])
+        if self._sanitizes:
+            self._replicas.begin_test(self._tests, check_collectives)
+            self._skew.begin_test()
+        try:
+            yield
+        finally:
+            for part in (self._skew, self._races, self._replicas):
+                part.end_test()
+            self._use(lasting)
 
-    def _kernel(self, reader: operators.Reader) -> Callable[..., Any]:
-        operator, recorder = reader.operator, self.recorder
-        recognise = self.call_table.recognise
+    def added_to(self, result: events.Finished, reports_blind_spots: bool) -> events.Finished:
+        """Ends a step. Blind spots outside a test are kept for the next one."""
+        if reports_blind_spots and self._is_installed:
+            for group in groups.live():
+                self._note_if_python(group)
+            spots = (*hooks.blind_spots(), *self._blind_spots)
+            unused = () if self._sanitizes else (Observation.REPLICAS,)
+            relevant = tuple(spot for spot in spots if spot.observation not in unused)
+            result, self._blind_spots = dataclasses.replace(result, blind_spots=relevant), {}
+        aborted, self.aborted = frozenset(self.aborted), set()
+        return dataclasses.replace(
+            result,
+            saw_error=self.handles.saw_error or bool(aborted),
+            aborted=aborted,
+            never_waited=self.handles.end_step(),
+        )
+
+    def _use(self, links: list[Interceptor]) -> None:
+        self._before_record = links
+        self._issue = interceptors.chain([*links, self._record, *self._after_record])
+
+    def _record(self, proceed: Proceed, invocation: Invocation) -> Any:
+        known = invocation.known
+        invocation.position = position = self.journal.append(_ISSUED, known.number)
+        try:
+            result = proceed(invocation)
+        except Exception as error:
+            self.handles.saw_error = True
+            # This one waits inside the call, so its peers may well have seen it.
+            has_waited = known.call.family == Family.MONITORED_BARRIER
+            has_waited = has_waited and "monitoredBarrier" in str(error)
+            self.journal.append(Entry.FAILED if has_waited else Entry.REFUSED, position)
+            raise
+        if known.blind_spot:
+            self._blind_spots[known.blind_spot] = None
+        if known.tracks_work and result is not None and (work := invocation.work_of(result)):
+            self.handles.follow(work, position, known)
+        return result
+
+    def _kernel(self, operator: Operator) -> Callable[..., Any]:
+        reader = self._readers[operator.name] = Reader(operator)
+        handles, recognise = self.handles, self.call_table.recognise
+        unbox_group, unbox_work = hooks.UNBOX_GROUP.value, hooks.UNBOX_WORK.value
 
         def work_of(result: Any) -> object:
             boxed = result[-1] if type(result) is tuple else result
-            return None if boxed is None else operator.unbox_work(boxed)
+            return None if boxed is None else unbox_work(boxed)
 
         def kernel(keys: Any, *args: Any) -> Any:
             backend = functools.partial(operator.redispatch, keys & operator.keys_below)
-            known = None
+            known = error = None
             try:
-                if recorder.is_active:
-                    group = operator.unbox_group(args[reader.group_index])
-                    known = recognise(reader, group, args, self.find_caller(sys._getframe().f_back))
-            except Exception as error:
-                recorder.saw_error = True  # The journal has a gap now, so it must not be judged.
-                self._unread[
-                    f"a call of c10d's {operator.name} could not be read ({type(error).__name__}), "
-                    "so mismatches and unfinished work were not checked"
-                ] = None
+                if handles.is_active:
+                    group = unbox_group(args[reader.group_index])
+                    caller = dispatcher.past_dispatch_modes(sys._getframe().f_back)
+                    known = recognise(reader, group, args, caller)
+            except Exception as caught:
+                error = repr(caught)
             if known is None:
-                return backend(*args)
+                return self._unread(backend(*args), operator.name, error)
             return self._issue(Invocation(known, group, args, backend, work_of, operator))
 
         return kernel
 
-    def _issue_directly(self, invocation: Invocation) -> Any:
-        is_active = self.recorder.is_active
-        return self._issue(invocation) if is_active else invocation.backend(*invocation.args)
+    def _unknown_kernel(self, operator: Operator) -> Callable[..., Any]:
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            result = operator.redispatch(keys & operator.keys_below, *args, **kwargs)
+            return self._unread(result, operator.name, "disttest does not know it")
+
+        return kernel
+
+    def _direct_call(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        reader = self._readers.get(direct_calls.operator_name(name))
+
+        def method(backend: Any, *args: Any, **kwargs: Any) -> Any:
+            def call(*_: object) -> Any:
+                return original(backend, *args, **kwargs)
+
+            caller = sys._getframe().f_back
+            # A backend written in Python may pass a call that was seen already on to another.
+            is_nested = any(map(interceptors.inside_backend, frames.outward(caller)))
+            if reader is None or is_nested or not self.handles.is_active:
+                return call()
+            if (owner := groups.owner_of(backend)) is None:
+                if backend.size() > 1:
+                    self._note_blind_spot(*UNKNOWN_GROUP)
+                return call()
+            known = error = None
+            try:
+                read = direct_calls.as_arguments(reader.operator, *owner, args, kwargs)
+                known = self.call_table.recognise(reader, owner[0], read, caller)
+            except Exception as caught:
+                error = repr(caught)
+            if known is None:
+                return self._unread(call(), name, error)
+            invocation = Invocation(known, owner[0], read, call, _as_work, reader.operator, True)
+            return self._issue(invocation)
+
+        return method
+
+    def _unread(self, result: Any, name: str, why: str | None) -> Any:
+        """Passes on the result of a call that the backend has taken, but that is not recorded."""
+        if why is not None:
+            self._note_blind_spot(f"a call of {name} could not be read ({why})", _NEWER_DISTTEST)
+        return result
+
+    def _note_blind_spot(self, reason: str, remedy: str) -> None:
+        site = frames.site_of(sys._getframe())
+        self._blind_spots[BlindSpot(Observation.CALLS, reason, remedy, site)] = None
+
+    def _note_if_python(self, group: dist.ProcessGroup) -> None:
+        if type(group) is not dist.ProcessGroup and self.call_table.obstacle(group, "cpu"):
+            reason, remedy = _PYTHON_GROUP
+            self._note_blind_spot(reason.format(type(group).__name__), remedy)
 
     def _watch_nccl(self) -> None:
         self.device_waits.install()
         self.append(self.batches.intercept)
 
-    def _watch_abort(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def abort(group: object, *args: Any, **kwargs: Any) -> Any:
-            self.recorder.saw_error = self.recorder.has_aborted = True
-            return original(group, *args, **kwargs)
+    def _abort(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def abort(target: Any, *args: Any, **kwargs: Any) -> Any:
+            is_group = isinstance(target, dist.ProcessGroup)
+            group: Any = target if is_group else (groups.owner_of(target) or [None])[0]
+            self.aborted.add(group.group_name if group in groups.live() else "")
+            return original(target, *args, **kwargs)
 
         return abort
 
-    def _watch_shutdown(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _shutdown(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def shutdown(group: dist.ProcessGroup) -> Any:
+            self._note_if_python(group)
             self.call_table.note_destroyed(group)
-            self.recorder.let_go()
+            self.handles.let_go()
             return original(group)
 
         return shutdown
 
 
-def _lacks(subject: str, findings: str) -> str:
-    return f"this torch does not let disttest watch {subject}: {findings} are not detected"
+def _as_work(result: object) -> object:
+    return result if isinstance(result, dist.Work) else None

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from disttest import _backends
 from disttest._observer import layouts
-from disttest._platform import torch_private
+from disttest._torch import dispatcher
 from disttest._trace.calls import Call, Family, Group, Layout, Splits
 
 _SCALARS = ("root_rank", "dst", "src", "tag", "async_op", "timeout")
@@ -55,8 +56,7 @@ _MEANINGS = {
     "recv_": _Meaning("recv", Family.RECV, 0, 0),
     "recv_any_source_": _Meaning("recv", Family.RECV, 0, 0),
 }
-_NEWER_THAN_OLDEST_TORCH = frozenset({"gather_into_tensor_"})
-_WITHOUT_PEERS = frozenset({"check_for_nan"})
+_MIND_LAYOUTS = frozenset().union(*(each.ignores_strides for each in _backends.KNOWN.values()))
 
 
 def _tensors(argument: Any) -> Sequence[torch.Tensor]:
@@ -68,16 +68,16 @@ def _tensors(argument: Any) -> Sequence[torch.Tensor]:
 class Reader:
     """The reader of one operator's arguments. `key` runs for each call, `describe` for each key."""
 
-    def __init__(self, found: torch_private.Operator, meaning: _Meaning) -> None:
+    def __init__(self, found: dispatcher.Operator) -> None:
         self.operator = found
-        self._meaning = meaning
+        self._meaning = meaning = _MEANINGS[found.name]
         self._index = index = {name: at for at, name in enumerate(found.arguments)}
         self.group_index = index["process_group"]
         self._reduce_op_index = index.get("reduce_op")
         self._scalars = operator.itemgetter(*(index[name] for name in _SCALARS if name in index))
         self._splits = [index[name] for name in _SPLITS if name in index]
         self._is_all_to_all = meaning.family == Family.ALL_TO_ALL
-        self._minds_layout = found.name in layouts.SENSITIVE | layouts.SENSITIVE_ON_NCCL
+        self._minds_layout = found.name in _MIND_LAYOUTS
         compared = meaning.compared
         self._also_compared = None if compared == meaning.shown else compared
 
@@ -127,9 +127,7 @@ class Reader:
             dtype=str(tensors[0].dtype).removeprefix("torch.") if tensors else None,
             root=global_rank("root_rank"),
             reduce_op=(
-                torch_private.reduce_op_name(given["reduce_op"].op())
-                if "reduce_op" in given
-                else None
+                dispatcher.reduce_op_name(given["reduce_op"].op()) if "reduce_op" in given else None
             ),
             peer=global_rank("dst" if family == Family.SEND else "src"),
             tag=given.get("tag", 0),
@@ -142,12 +140,11 @@ class Reader:
     def read_layouts(
         self, call: Call, args: tuple[Any, ...], member: int, size: int
     ) -> tuple[Layout, ...]:
-        name = self.operator.name
-        if call.has_nccl_rules:
-            is_minded = name in layouts.SENSITIVE_ON_NCCL
-        else:  # For a GPU's tensors gloo works on copies.
-            is_gloo = call.group is not None and call.group.backend == "gloo"
-            is_minded = is_gloo and name in layouts.SENSITIVE and self.first_tensor(args).is_cpu
+        name, rules = self.operator.name, call.rules
+        # For a GPU's tensors gloo works on copies.
+        is_minded = name in rules.ignores_strides and (
+            rules.on_stream or self.first_tensor(args).is_cpu
+        )
         return layouts.describe(name, args, member, size) if is_minded else ()
 
     def peer_in_group(self, args: tuple[Any, ...]) -> int | None:
@@ -191,21 +188,3 @@ def _rows(tensor: torch.Tensor, given: Sequence[int], size: int) -> Splits:
 
 def _whole_tensors(tensors: Sequence[torch.Tensor]) -> Splits:
     return Splits(tuple(tensor.numel() for tensor in tensors))
-
-
-def readers() -> dict[str, Reader | None]:
-    """By operator; None for one that this torch should have and lacks, or gives other arguments."""
-    found: dict[str, Reader | None] = {}
-    for name, meaning in _MEANINGS.items():
-        c10d_operator = torch_private.find_operator(name)
-        names = set(c10d_operator.arguments if c10d_operator else ())
-        if c10d_operator and "process_group" in names and not names.isdisjoint(_SCALARS):
-            found[name] = Reader(c10d_operator, meaning)
-        elif c10d_operator or name not in _NEWER_THAN_OLDEST_TORCH:
-            found[name] = None
-    return found
-
-
-def unknown_operators() -> list[str]:
-    names = {name.partition(".")[0] for name in torch_private.operator_names() or ()}
-    return sorted(names - _MEANINGS.keys() - _WITHOUT_PEERS)

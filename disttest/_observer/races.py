@@ -1,138 +1,167 @@
-"""Finds uses of a buffer between an asynchronous call and its completion."""
+"""Uses of a buffer between an asynchronous call and its completion."""
 
 from __future__ import annotations
 
 import sys
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from disttest._observer import accesses, tensor_uses
+from disttest._observer import accesses
 from disttest._observer.buffers import Buffer, Buffers
+from disttest._observer.callbacks import Attachment
+from disttest._observer.handles import Handles, Issued
 from disttest._observer.interceptors import Invocation, Proceed
 from disttest._observer.memory import Region, tensors_in
-from disttest._platform import frames, torch_training
+from disttest._observer.tensor_uses import TensorUses
+from disttest._platform import frames
 from disttest._protocol import events
 from disttest._trace.calls import Call, Family
 
 __tracebackhide__ = True
 
+_MOST_SIGNALLED = 64
 _FAMILIAR_NAMES = {"_local_scalar_dense": "item", "_to_copy": "to"}
 
 
 class Races:
-    """The interceptor that notes buffers in flight, and watches all operators while any is."""
+    """The interceptor that notes buffers in flight, and reports each use of one."""
 
-    def __init__(self, rank: int, send: Callable[[object], None]) -> None:
+    def __init__(self, rank: int, send: Callable[[object], None], handles: Handles) -> None:
+        self.uses = TensorUses(lambda: bool(self._buffers), self._check_operator, self._check_read)
         self._rank = rank
         self._send = send
-        self._mode = tensor_uses.EveryOperator(self._check_operator)
+        self._callbacks = handles.callbacks
         self._buffers = Buffers()
+        self._signalled: dict[int, tuple[Issued, Attachment]] = {}
+        """By position, the calls whose callback has run, and may have told other code so."""
         self._reported: set[object] = set()
-        self._callers: set[int] = set()
-        """The threads that have made such a call in this test. Only they are watched."""
-        self._has_step_hook = False
+        self._is_in_use = False
+        handles.listeners.on_complete = self.complete
+        handles.listeners.wrap_callback = self._wrap_callback
 
     def intercept(self, proceed: Proceed, invocation: Invocation) -> Any:
         known = invocation.known
-        if not (self._buffers or known.is_open_to_races):
+        if not (known.is_open_to_races or self._is_in_use):
             return proceed(invocation)
         call = known.call
-        used = list(accesses.of_collective(call, invocation.args, self._rank))
+        is_relevant = known.is_open_to_races or self._buffers
+        used = (
+            list(accesses.of_collective(call, invocation.args, self._rank)) if is_relevant else []
+        )
         for tensor, writes in used:
-            touched = self._buffers.touched_by(tensor, inputs_too=writes)
-            if rival := next((each for each in touched if not _follows(call, each.call)), None):
-                self._report(rival, writes, call.operation)
-        result = proceed(invocation)
-        if known.is_open_to_races and invocation.position is not None:
-            if not self._callers:  # Once a test, since it empties Python's caches of methods.
-                tensor_uses.watch_direct_readers(self._check_read)
-            self._callers.add(threading.get_ident())
+            self._check_call(call, tensor, writes)
+        if invocation.is_direct:  # gloo would run the call in this thread's modes.
+            with self.uses.switched(False):
+                result = proceed(invocation)
+        else:
+            result = proceed(invocation)
+        if known.is_open_to_races and used and invocation.position is not None:
+            self._is_in_use = True
             for tensor, writes in used:
                 self._buffers.add(invocation.position, call, tensor, writes)
-        elif call.blocking and call.on_stream and invocation.position is not None:
+            self.uses.start()
+        elif call.blocking and call.rules.on_stream and invocation.position is not None:
             self.complete(invocation.position, call)  # It has no handle.
-        self._adjust_watch()
         return result
 
     def complete(self, position: int, call: Call) -> None:
         """The program now knows that the call is over."""
-        if not self._callers:
-            return
-        self._buffers.forget(position)
-        if call.family == Family.BARRIER or call.has_nccl_rules:
-            self._buffers.forget_all(lambda earlier: _ends_after(call, earlier), before=position)
-        self._adjust_watch()
+        if self._is_in_use:
+            self._buffers.forget(position)
+            self._signalled.pop(position, None)
+            if call.family == Family.BARRIER or call.rules.is_ordered:
+                self._buffers.forget_all(lambda earlier: _ends_after(call, earlier), position)
+            self.uses.pause()
 
     def complete_streams(self) -> None:
         """The program has waited for all the work on its GPU."""
-        if self._callers:
-            self._buffers.forget_all(lambda call: call.on_stream)
-            self._adjust_watch()
+        self._buffers.forget_all(lambda call: call.rules.on_stream)
+        self.uses.pause()
 
     def end_test(self) -> None:
-        self._reported.clear()
-        if self._callers:
-            self._buffers = Buffers()
-            self._adjust_watch()
-            tensor_uses.restore_direct_readers()
-            self._callers.clear()
+        if self._is_in_use:
+            self._buffers, self._signalled, self._reported = Buffers(), {}, set()
+            self._is_in_use = False
+            self.uses.end_test()
+
+    def _wrap_callback(self, calls: Sequence[Issued], callback: Any) -> Any:
+        if not (self._is_in_use and self._buffers):
+            return callback
+        attachment = Attachment(callback)
+
+        def run(done: object) -> Any:
+            for issued in calls if attachment.may_signal else ():
+                self._signalled[issued.position] = (issued, attachment)
+            # A program that never looks at the buffers again must not pile these up.
+            for issued, _ in list(self._signalled.values())[:-_MOST_SIGNALLED]:
+                self.complete(issued.position, issued.call)
+            with self.uses.switched(True):
+                return callback(done)
+
+        return run
+
+    def _check_call(self, call: Call, tensor: torch.Tensor, writes: bool) -> None:
+        for buffer in self._buffers.touched_by(tensor, inputs_too=writes):
+            if not _follows(call, buffer.call):
+                if self._report(buffer, writes, call.operation):
+                    return
+            elif writes and not call.blocking and buffer.region == Region.of(tensor):
+                self._buffers.discard(buffer)  # This call's own buffer will outlast it.
 
     def _check_read(self, tensor: torch.Tensor, by: str) -> None:
-        for each in tensors_in(tensor) if self._buffers else ():
-            self._check(each, False, by)
+        for each in tensors_in(tensor):
+            any(self._report(buffer, False, by) for buffer in self._buffers.touched_by(each, False))
 
     def _check_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
         buffers = self._buffers
         if not (buffers.may_touch(args) or (kwargs and buffers.may_touch(kwargs.values()))):
             return
-        name = operator.__name__.partition(".")[0]
+        name = accesses.name_of(operator)
         for use in accesses.uses_of(operator):
             argument = args[use.position] if use.position < len(args) else kwargs.get(use.name)
             for tensor in tensors_in(argument):
-                if name == "wait_tensor":  # A functional wait ends a call that was registered too.
-                    for buffer in list(buffers.touched_by(tensor, inputs_too=False)):
+                for buffer in buffers.touched_by(tensor, inputs_too=use.writes):
+                    if name == "wait_tensor":  # A functional wait ends a registered call too.
                         buffers.forget(buffer.position)
-                else:
-                    self._check(tensor, use.writes, _FAMILIAR_NAMES.get(name, name), use.is_partial)
+                    elif use.reaches(
+                        buffer.region, tensor, operator, args, kwargs
+                    ) and self._report(buffer, use.writes, _FAMILIAR_NAMES.get(name, name)):
+                        break
 
-    def _check(self, tensor: torch.Tensor, writes: bool, by: str, is_partial: bool = False) -> None:
-        for buffer in self._buffers.touched_by(tensor, inputs_too=writes):
-            if not is_partial or buffer.region.contains(Region.of(tensor)):
-                self._report(buffer, writes, by)
-                return
-
-    def _report(self, buffer: Buffer, writes: bool, by: str) -> None:
+    def _report(self, buffer: Buffer, writes: bool, by: str) -> bool:
+        """Returns whether the use is a race."""
+        if self._is_known_to_be_over(buffer):
+            return False
         key = (id(buffer.call), *frames.chain_key(sys._getframe()))
         if key not in self._reported:
             self._reported.add(key)
             places = list(frames.places_of(sys._getframe()))
             site, chain = frames.user_site(places), frames.chain(places)
             self._send(events.Raced(site, chain, by, writes, buffer.call, buffer.is_output))
+        return True
 
-    def _adjust_watch(self) -> None:
-        """Operators cost more while they are watched, so that lasts no longer than it must."""
-        is_wanted = bool(self._buffers)
-        thread = threading.get_ident()
-        if thread in self._callers and thread not in self._mode.threads_inside:
-            torch_training.set_bottom_mode(self._mode, is_wanted)
-        if is_wanted and not self._has_step_hook:
-            # Autograd undoes a mode that a hook has set, so take it up again before the step.
-            self._has_step_hook = True
-            register_optimizer_step_pre_hook(self._before_step)
+    def _is_known_to_be_over(self, buffer: Buffer) -> bool:
+        """Whether this thread is in a callback that shows as much, or may have heard from one."""
+        if any(_shows_end_of(issued, buffer) for issued in self._callbacks.running):
+            return True
+        for issued, attachment in list(self._signalled.values()):
+            if _shows_end_of(issued, buffer) and attachment.may_have_been_heard():
+                self.complete(issued.position, issued.call)
+                return True
+        return False
 
-    def _before_step(self, *_: object) -> None:
-        if not torch.compiler.is_compiling() and self._buffers:
-            self._adjust_watch()
+
+def _shows_end_of(issued: Issued, buffer: Buffer) -> bool:
+    is_later = issued.position > buffer.position and _ends_after(issued.call, buffer.call)
+    return issued.position == buffer.position or is_later
 
 
 def _follows(call: Call, earlier: Call) -> bool:
     """Whether it starts only when the earlier one is over, as on one of NCCL's communicators."""
-    is_queued = call.on_stream or not (call.point_to_point or earlier.point_to_point)
-    return call.has_nccl_rules and is_queued and call.communicator == earlier.communicator
+    is_queued = call.rules.on_stream or not (call.point_to_point or earlier.point_to_point)
+    return call.rules.is_ordered and is_queued and call.communicator == earlier.communicator
 
 
 def _ends_after(call: Call, earlier: Call) -> bool:

@@ -1,4 +1,4 @@
-"""After each optimizer's step, tells the controller a digest of each replicated parameter."""
+"""Digests of the replicated parameters, after each optimizer's step and when a model is done."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import collections
 import dataclasses
 import functools
 import gc
+import math
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,11 +17,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from disttest._observer.call_table import CallTable
 from disttest._observer.interceptors import Invocation, Proceed
-from disttest._observer.observer import Observer
-from disttest._platform import frames, tensors, torch_training
+from disttest._platform import frames, tensors
 from disttest._protocol import events
-from disttest._trace.calls import Family
+from disttest._torch import hooks, training
+from disttest._torch.training import Gradients
+from disttest._trace.calls import Site
+from disttest._trace.journal import Journal
 
 __tracebackhide__ = True
 
@@ -38,64 +42,106 @@ class _Replicated:
 class Replicas:
     """The hooks on DDP and on all optimizers. They issue no collective."""
 
-    def __init__(self, send: Callable[[object], None], observer: Observer) -> None:
-        self.is_on = False
+    def __init__(
+        self, send: Callable[[object], None], call_table: CallTable, journal: Journal
+    ) -> None:
         self._send = send
-        self._observer = observer
+        self._call_table = call_table
+        self._journal = journal
         self._known = WeakIdKeyDictionary()
+        self._wrappers: dict[int, tuple[weakref.ref[DistributedDataParallel], Site | None]] = {}
+        """By id, those that this test has made, each with its line."""
         self._serials: collections.Counter[object] = collections.Counter()
         self._test = 0
-        self._awaits_average = False
+        self._is_on = False
+        self._awaited_average = 0
+        """After a step under no_sync, the elements of its largest parameter."""
 
     def install(self) -> None:
-        construct = DistributedDataParallel.__init__
+        def wrap(construct: Callable[..., None]) -> Callable[..., None]:
+            @functools.wraps(construct)
+            def construct_and_note(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+                construct(wrapper, *args, **kwargs)
+                self._note_wrapper(wrapper)
 
-        @functools.wraps(construct)
-        def construct_and_note(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
-            construct(wrapper, *args, **kwargs)
-            self._note_wrapper(wrapper)
+            return construct_and_note
 
-        DistributedDataParallel.__init__ = construct_and_note  # type: ignore[assignment, method-assign]
+        hooks.DDP_INIT.wrap(wrap)
+        training.before_ddp_is_freed(self._digest_last_state)
         register_optimizer_step_post_hook(self._after_step)
 
-    def begin_test(self, number: int) -> None:
-        self._test = number
+    def begin_test(self, number: int, is_on: bool) -> None:
+        self._test, self._is_on, self._awaited_average = number, is_on, 0
         self._serials.clear()
-        self._awaits_average = False
+
+    def end_test(self) -> None:
+        for wrapper, _ in list(self._wrappers.values()):
+            self._digest_last_state(wrapper())
+        self._wrappers.clear()
+        self._is_on = False
 
     def intercept(self, proceed: Proceed, invocation: Invocation) -> Any:
-        if self._awaits_average and invocation.known.call.family != Family.BARRIER:
-            self._awaits_average = False
+        # A smaller call, such as one for a logged loss, cannot be averaging the weights.
+        if 0 < self._awaited_average <= sum(map(math.prod, invocation.known.call.shapes)):
+            self._awaited_average = 0
             self._send(events.MayHaveAveraged())
         return proceed(invocation)
 
     def _note_wrapper(self, wrapper: DistributedDataParallel) -> None:
-        group = self._observer.call_table.identify(wrapper.process_group, wrapper.device_type)
+        group = self._call_table.identify(wrapper.process_group, wrapper.device_type)
         if group is None:
             return
-        if torch_training.may_let_replicas_differ(wrapper) is None:
-            self._observer.note_missing("DDP's hooks", "replicas that diverge")
-        members = group.members
+        self._wrappers[id(wrapper)] = weakref.ref(wrapper), frames.site_of(sys._getframe())
         for name, parameter in wrapper.module.named_parameters():
             if name not in wrapper.parameters_to_ignore and not tensors.is_dtensor(parameter):
-                self._known[parameter] = _Replicated(self._key(name, members), weakref.ref(wrapper))
+                key = self._key(name, group.members)
+                self._known[parameter] = _Replicated(key, weakref.ref(wrapper))
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling() or not self._is_on:
+            return
+        # ZeRO's inner optimizer steps one rank's share, and only then are the shares exchanged.
+        if not self._call_table.is_launchers_world() or _is_inside_another_step(optimizer):
+            return
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        self._note_dtensors([each for each in parameters if each not in self._known])
+        digests = []
+        for parameter, known in self._replicated(parameters):
+            wrapper = known.wrapper() if known.wrapper else None
+            gradients = Gradients.AVERAGED if wrapper is None else training.gradients_of(wrapper)
+            # A wrapper that this test dropped before its first step was meant to be used.
+            is_unwrapped = known.wrapper and wrapper is None
+            if is_unwrapped and (known.steps or known.key.serial[0] != self._test):
+                continue
+            if wrapper is not None and not wrapper.require_forward_param_sync:
+                # The last forward pass was under no_sync: a mistake, or local SGD.
+                known.has_stepped_alone = True
+                self._awaited_average = max(self._awaited_average, parameter.numel())
+            if gradients in (Gradients.AVERAGED, Gradients.UP_TO_THE_USER):
+                known.steps += 1
+                digests.append(_digest(parameter, known, known.steps, gradients))
+        self._tell(frames.site_of(sys._getframe()), digests)
+
+    def _digest_last_state(self, wrapper: Any) -> None:
+        """For the weights that no step has shown: those under `Join`, or changed by hand."""
+        _, site = self._wrappers.pop(id(wrapper), (None, None))
+        if site is None or not self._is_on or not wrapper.require_forward_param_sync:
+            return
+        if (gradients := training.gradients_of(wrapper)) is not Gradients.KEPT_APART:
+            unseen = (each for each in self._replicated(wrapper.parameters()) if not each[1].steps)
+            self._tell(site, [_digest(*each, None, gradients) for each in unseen])
+
+    def _replicated(self, parameters: Iterable[torch.Tensor]) -> list[tuple[Any, _Replicated]]:
+        pairs = ((parameter, self._known.get(parameter)) for parameter in parameters)
+        return [(each, known) for each, known in pairs if known and len(known.key.members) > 1]
+
+    def _tell(self, site: Site | None, digests: list[events.Digest]) -> None:
+        if digests:
+            self._send(events.Stepped(site, tuple(digests), self._journal.length))
 
     def _key(self, name: str, members: tuple[int, ...]) -> events.ReplicaKey:
         self._serials[name, members] += 1
         return events.ReplicaKey(name, members, (self._test, self._serials[name, members]))
-
-    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if torch.compiler.is_compiling() or not self.is_on:
-            return
-        if not self._observer.call_table.is_launchers_world():
-            return
-        # ZeRO's inner optimizer steps one rank's share, and only then are the shares exchanged.
-        if _is_inside_another_step(optimizer):
-            return
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        self._note_dtensors([each for each in parameters if each not in self._known])
-        if digests := tuple(self._digests(parameters)):
-            self._send(events.Stepped(frames.site_of(sys._getframe()), digests))
 
     def _note_dtensors(self, parameters: list[torch.Tensor]) -> None:
         members = {
@@ -106,26 +152,13 @@ class Replicas:
             name = names.get(id(parameter)) or f"a parameter of shape {list(parameter.shape)}"
             self._known[parameter] = _Replicated(self._key(name, ranks), None)
 
-    def _digests(self, parameters: list[torch.Tensor]) -> Iterator[events.Digest]:
-        for parameter in parameters:
-            known: _Replicated | None = self._known.get(parameter)
-            if known is None or not self._must_be_equal(known):
-                continue
-            wrapper = known.wrapper() if known.wrapper else None
-            if wrapper is not None and not wrapper.require_forward_param_sync:
-                # The last forward pass was under no_sync: a mistake, or local SGD.
-                known.has_stepped_alone = self._awaits_average = True
-            known.steps += 1
-            value = tensors.digest(tensors.local_part(parameter))
-            yield events.Digest(known.key, known.steps, value, known.has_stepped_alone)
 
-    def _must_be_equal(self, known: _Replicated) -> bool:
-        if len(known.key.members) < 2 or known.wrapper is None:
-            return len(known.key.members) > 1
-        if (wrapper := known.wrapper()) is None:
-            # One that was dropped before its first step was meant to be used.
-            return not known.steps and known.key.serial[0] == self._test
-        return torch_training.may_let_replicas_differ(wrapper) is False
+def _digest(
+    parameter: torch.Tensor, known: _Replicated, step: int | None, gradients: Gradients
+) -> events.Digest:
+    value = tensors.digest(tensors.local_part(parameter))
+    has_own_hook = gradients is Gradients.UP_TO_THE_USER
+    return events.Digest(known.key, step, value, known.has_stepped_alone, has_own_hook)
 
 
 def _is_inside_another_step(optimizer: object) -> bool:

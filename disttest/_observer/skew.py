@@ -6,7 +6,7 @@ import threading
 from time import sleep  # By name, or a test's mock would get the call.
 
 from disttest._config.process_context import DEFAULT_SEED, SKEW_SECONDS
-from disttest._platform import torch_private
+from disttest._torch import groups
 from disttest._trace.calls import Call, Family
 
 _AT_THE_START = 0.1
@@ -43,7 +43,7 @@ class Skew:
             self._pause(self._left * (_AFTER_A_BARRIER if is_barrier else _AFTER_ANOTHER_CALL))
 
     def _pause(self, seconds: float) -> None:
-        timeouts = (torch_private.group_timeouts() or {}).values() if self._left else ()
+        timeouts = groups.timeouts().values() if self._left else ()
         if self._left and min(timeouts, default=_SHORT_TIMEOUT) >= _SHORT_TIMEOUT:
             self._left -= seconds
             sleep(seconds)

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from disttest._config.environment import LOOPBACK
-from disttest._platform import frames, process_table, torch_private
+from disttest._platform import frames, process_table
 from disttest._protocol import commands
 from disttest._protocol.places import ranks_by_node
+from disttest._torch import groups, hooks
 from disttest._trace.calls import Call, Family
 
 __tracebackhide__ = True
-
-_METHODS = ("get", "wait", "multi_get")
 
 
 class StoreWait(NamedTuple):
@@ -41,10 +40,10 @@ class Stores:
         self._local_ranks: tuple[int, ...] = ()
         self._has_several_zygotes = False
         self._scratch = scratch
-        self._codes: list[CodeType] = []
+        self._codes: list[CodeType | None] = []
         self._serials = itertools.count()
 
-    def install(self) -> bool:
+    def install(self) -> None:
         def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             def method(store: object, *args: Any, **kwargs: Any) -> Any:
                 serial = next(self._serials)  # noqa: F841
@@ -52,9 +51,7 @@ class Stores:
 
             return method
 
-        codes = [torch_private.wrap_method("Store", name, wrap) for name in _METHODS]
-        self._codes = list(filter(None, codes))
-        return all(codes)
+        self._codes = [row.wrap(wrap) for row in hooks.STORE_WAITS]
 
     def note_gang(self, start: commands.Start, order: commands.Fork) -> None:
         self._held = order.variables.get("MASTER_ADDR", LOOPBACK), start.held_port
@@ -85,7 +82,7 @@ class Stores:
             timeout=limit.total_seconds() or None,
             chain=frames.chain(places),
         )
-        return StoreWait(call, names["serial"], self._is_open(torch_private.innermost_store(store)))
+        return StoreWait(call, names["serial"], self._is_open(groups.innermost_store(store)))
 
     def _is_open(self, store: Any) -> bool:
         if isinstance(store, dist.HashStore):

@@ -1,42 +1,27 @@
-"""The two ways to see each use of a tensor: a dispatch mode, and patches for what passes it by."""
+"""The hooks that show each use of a tensor, in whatever thread, while a call is in flight."""
 
 from __future__ import annotations
 
+import _thread
+import contextlib
+import functools
+import signal
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from disttest._platform import torch_private
+from disttest._platform import frames
+from disttest._torch import hooks, training
+from disttest._torch.dispatcher import UncompiledMode, next_kernel
+from disttest._torch.hook import hide_from_compiler
 
 __tracebackhide__ = True
 
-# These read a tensor's memory without any operator.
-_DIRECT_READERS = {
-    name: (getattr(torch.Tensor, name), name in vars(torch.Tensor))
-    for name in ("tolist", "numpy", "__repr__", "__reduce_ex__")
-}
-
-
-class UncompiledMode(TorchDispatchMode):
-    """A dispatch mode that torch.compile neither traces nor stops for."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        torch_private.hide_from_compiler(self.__torch_dispatch__.__code__)
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch's own way to hide the mode would import all of dynamo.
+_SIGNAL: Any = signal.SIGRTMIN + 10
 
 
 class EveryOperator(UncompiledMode):
@@ -52,10 +37,10 @@ class EveryOperator(UncompiledMode):
         kwargs = kwargs or {}
         if getattr(func, "namespace", "") != "c10d":
             self._check(func, args, kwargs)
-            return func(*args, **kwargs)
+            return next_kernel(func, types, args)(*args, **kwargs)
         self.threads_inside.add(threading.get_ident())
         try:
-            return func(*args, **kwargs)
+            return next_kernel(func, types, args)(*args, **kwargs)
         finally:
             self.threads_inside.discard(threading.get_ident())
 
@@ -63,29 +48,114 @@ class EveryOperator(UncompiledMode):
 _MODE_CODE = EveryOperator.__torch_dispatch__.__code__
 
 
-def past_the_mode(caller: FrameType | None) -> FrameType | None:
-    """The frame that would have called a c10d operator, had the mode not come between."""
-    mode = caller.f_back if caller else None
-    return mode.f_back if mode and mode.f_code is _MODE_CODE else caller
+def in_each_new_thread(run: Callable[[], object]) -> None:
+    """Runs that first in each thread that `threading` starts from now on."""
+
+    def at_first_call(*_: object) -> None:
+        sys.setprofile(None)
+        run()
+
+    threading.setprofile(at_first_call)
 
 
-def watch_direct_readers(check: Callable[[torch.Tensor, str], None]) -> None:
-    def checking(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+class TensorUses:
+    """The switch of that mode in all threads, and the patches for the reads that pass it by.
+
+    A mode slows each operator, and only its own thread can turn it on. So the main thread has it
+    only while it is wanted, and the threads that Python starts have it for good.
+    """
+
+    def __init__(
+        self,
+        is_wanted: Callable[[], bool],
+        on_operator: Callable[[Any, Any, dict[str, Any]], None],
+        on_read: Callable[[torch.Tensor, str], None],
+    ) -> None:
+        self._is_wanted = is_wanted
+        self._on_read = on_read
+        self._mode = EveryOperator(on_operator)
+        self._main = threading.get_ident()
+        self._thread = threading.local()
+        self._readers: dict[Any, Any] = {}
+        for method in (self._switch_on_in_main, self._follow_backward):
+            hide_from_compiler(method.__code__)
+
+    def watch_new_threads(self) -> None:
+        def switch_on() -> None:
+            self._thread.has_it_for_good = True
+            self._mode.switch(True)
+
+        in_each_new_thread(switch_on)
+        signal.signal(_SIGNAL, self._switch_on_in_main)
+
+    def leave_new_threads(self) -> None:
+        threading.setprofile(None)
+
+    def start(self) -> None:
+        if not self._readers:  # Once a test, since it empties Python's caches of methods.
+            self._readers = {row: row.get() for row in hooks.DIRECT_READERS}
+            for row in self._readers:
+                row.wrap(functools.partial(self._reading, row.name))
+        self._switch_on()
+        if threading.get_ident() != self._main:
+            _thread.interrupt_main(_SIGNAL)  # This cuts no system call short.
+
+    def pause(self) -> None:
+        """Turns the mode off in this thread, if it is no longer wanted."""
+        if self._readers and not self._is_wanted() and self._is_switchable():
+            self._mode.switch(False)
+
+    def end_test(self) -> None:
+        self.pause()
+        while self._readers:
+            row, original = self._readers.popitem()
+            row.set(original)
+
+    @contextlib.contextmanager
+    def switched(self, is_on: bool) -> Iterator[None]:
+        """For a thread of C++'s, and for C++ that would hand the mode on to one."""
+        is_inside = threading.get_ident() in self._mode.threads_inside
+        was_on = is_inside or self._mode.switch(is_on)
+        try:
+            yield
+        finally:
+            if not is_inside:
+                self._mode.switch(was_on)
+
+    def _is_switchable(self) -> bool:
+        is_inside = threading.get_ident() in self._mode.threads_inside
+        return not (is_inside or hasattr(self._thread, "has_it_for_good"))
+
+    def _switch_on(self) -> None:
+        if self._is_switchable():
+            self._mode.switch(True)
+            if training.is_in_backward() and sys.getprofile() is None:
+                sys.setprofile(self._follow_backward)
+
+    def _switch_on_in_main(self, _: int, frame: FrameType | None) -> None:
+        if self._is_wanted() and all(
+            each.f_code is not _MODE_CODE for each in frames.outward(frame)
+        ):
+            self._switch_on()
+
+    def _follow_backward(self, frame: FrameType, event: str, _: object) -> None:
+        """Sets the mode in each later hook, and after the pass: autograd undoes what a hook set."""
+        if event == "call":
+            is_hook = frame.f_back is None or training.runs_backward(frame.f_back)
+            if is_hook and frame.f_code is not _MODE_CODE:
+                self._mode.switch(self._is_wanted())
+        elif (
+            event.startswith("c_")
+            and training.runs_backward(frame)
+            and not training.is_in_backward()
+        ):
+            sys.setprofile(None)
+            self._mode.switch(self._is_wanted())
+
+    def _reading(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling():
-                check(tensor, name.strip("_").replace("reduce_ex", "pickle"))
+                self._on_read(tensor, name.strip("_").replace("reduce_ex", "pickle"))
             return original(tensor, *args, **kwargs)
 
-        read.__name__ = name
         return read
-
-    for name, (original, _) in _DIRECT_READERS.items():
-        setattr(torch.Tensor, name, checking(name, original))
-
-
-def restore_direct_readers() -> None:
-    for name, (original, is_own) in _DIRECT_READERS.items():
-        if is_own:
-            setattr(torch.Tensor, name, original)
-        elif name in vars(torch.Tensor):
-            delattr(torch.Tensor, name)

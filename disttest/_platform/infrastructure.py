@@ -10,7 +10,7 @@ from pathlib import Path
 
 # Python, torch and pytest take about this many descriptors before any rank exists.
 LEAST_OPEN_FILES = 64
-_FILES_FOR_EACH_RANK = 4
+_FILES_FOR_EACH_RANK = 5
 _LEAST_ROOM = 64 * 1024
 
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from disttest._dry_run.messages import ForkServerSettings
 from disttest._protocol.places import Place
 
 STACK_SIGNAL = signal.SIGRTMIN + 7
@@ -51,8 +50,8 @@ class Fork:
     """Values that the controller's plugins chose, and on which the ranks must agree."""
     place: Place
     gpu: int | None = None
-    fork_server: ForkServerSettings | None = None
-    """If given, the process is no rank, but forks those of a dry run."""
+    role: Callable[[Any, Any], Callable[[int], NoReturn]] | None = None
+    """If given, the process becomes this in place of a rank, as a dry run's fork server does."""
     is_alone: bool = False
     """It is a rank of a dry run, and so has no journal that the controller reads."""
     reports_imports: bool = True

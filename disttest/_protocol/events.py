@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from disttest.errors import DistributedError
 SerializedReport = dict[str, Any]
 # A native call that lasts this many seconds, on a GPU that is stuck, is taken to wait for it.
 LEAST_STALL = 2.0
+# A test that sets a shorter limit than this may well be waiting for the timeout error.
+SHORT_TIMEOUT = 60.0
 SUBTEST_CONTEXT = "_subtest.context"
 """The key that pytest gives the report of a subtest."""
 
@@ -159,8 +162,35 @@ class FaultFired:
     fault: Fault
 
 
+class Observation(enum.Enum):
+    """Something that a rank observes through hooks into torch, and that a check may need."""
+
+    CALLS = enum.auto()
+    WAITS = enum.auto()
+    """Those for handles and futures, with their errors."""
+    GROUPS = enum.auto()
+    """Their making and their end."""
+    BATCHES = enum.auto()
+    TENSOR_USES = enum.auto()
+    REPLICAS = enum.auto()
+    FSDP_MODULES = enum.auto()
+
+
+class BlindSpot(NamedTuple):
+    """An observation that a rank could not make."""
+
+    observation: Observation
+    reason: str
+    remedy: str
+    site: Site | None = None
+
+
+class Observed:
+    """The base of the events that are for checks. The controller keeps each in its record."""
+
+
 @dataclasses.dataclass(frozen=True)
-class Raced:
+class Raced(Observed):
     """A use of a buffer that belongs to a call in flight."""
 
     site: Site | None
@@ -185,22 +215,27 @@ class Digest(NamedTuple):
     """The state of a replicated parameter after one of its steps."""
 
     key: ReplicaKey
-    step: int
+    step: int | None
+    """None for its last state."""
     value: bytes
     has_stepped_alone: bool
     """DDP was told not to synchronise before some step."""
+    has_own_hook: bool
+    """A comm hook of the user's decides what becomes of the gradients."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Stepped:
-    """Word of an optimizer's step."""
+class Stepped(Observed):
+    """The replicas after an optimizer's step, or at the end of their model."""
 
     site: Site | None
     digests: tuple[Digest, ...]
+    position: int
+    """The length of the rank's journal at that time."""
 
 
 @dataclasses.dataclass(frozen=True)
-class MayHaveAveraged:
+class MayHaveAveraged(Observed):
     """Word that a collective followed an unsynchronised step, as it does in local SGD."""
 
 
@@ -270,7 +305,6 @@ class ProbeReply:
     """Those that wait for peers or might yet issue a call. Idle service threads are left out."""
     group_timeouts: Mapping[str, float] = dataclasses.field(default_factory=dict)
     """By name, for every group that the rank is in."""
-    saw_error: bool = False
     has_aborted: bool = False
     """It has aborted a group, which frees the streams that waited in it."""
     has_helpers: bool = dataclasses.field(default=False, compare=False)
@@ -281,6 +315,12 @@ class ProbeReply:
     """The seconds until a timer's signal, which may end any wait."""
     cpu_seconds: float = dataclasses.field(default=0.0, compare=False)
     time: float = dataclasses.field(default=0.0, compare=False)
+
+    def limit_of(self, call: Call, thread: ThreadView) -> float:
+        """The seconds after which the thread's wait for that call would end by itself."""
+        of_group = self.group_timeouts.get(call.group.name) if call.group else None
+        limits = (thread.timeout, self.alarm, call.timeout, of_group)
+        return min((limit for limit in limits if limit is not None), default=math.inf)
 
 
 class RecordedWarning(NamedTuple):
@@ -319,11 +359,12 @@ class Finished:
     groups_made: int = 0
     """Ranks that differ in this would give their next group different names."""
     saw_error: bool = False
-    """Whether a collective raised, even if the test caught that."""
+    """Whether a collective raised, even if the test caught that. Its group may not work now."""
+    aborted: frozenset[str] = frozenset()
+    """The names of the groups that it has aborted."""
     other_threads: bool = False
     never_waited: tuple[Call, ...] = ()
-    checks_off: tuple[str, ...] = ()
-    """What the rank could not watch, each as a sentence for the user."""
+    blind_spots: tuple[BlindSpot, ...] = ()
     imports: Imports = dataclasses.field(default_factory=Imports)
     exit_code: int | None = None
     """What a torch test case passed to sys.exit."""

@@ -10,9 +10,10 @@ import re
 import torch.distributed as dist
 
 from disttest import _observer, errors
-from disttest._platform import frames, torch_private
+from disttest._platform import frames
 from disttest._platform.ownership import Owner, owner_of
 from disttest._protocol.events import Origin
+from disttest._torch import source_files
 
 _LOST_PEER = re.compile(
     "Connection (closed|reset) by peer|Broken pipe|Socket (closed|unexpectedly closed)"
@@ -26,7 +27,7 @@ _RAISE = dis.opmap["RAISE_VARARGS"]
 
 def is_communication(path: str) -> bool:
     """Whether C++ that is called from that file may be talking to other ranks."""
-    is_torchs = torch_private.is_distributed(path) or torch_private.may_wait_natively(path)
+    is_torchs = source_files.is_distributed(path) or source_files.may_wait_natively(path)
     return is_torchs or path.startswith(_OBSERVER_FOLDER)
 
 
@@ -75,13 +76,13 @@ def _came_from_backend(error: BaseException) -> bool:
     if not (places := frames.places_of_exception(error)):
         return False
     path = places[0].path
-    if torch_private.is_distributed(path) or path.startswith(_OBSERVER_FOLDER):
+    if source_files.is_distributed(path) or path.startswith(_OBSERVER_FOLDER):
         return True
     if _was_raised_by_python(error):
         return False
     # Elsewhere C++ raises for many reasons: `backward`, say, also on a bug in the model.
     text = text_of(error)
-    is_lost_in_torch = torch_private.may_wait_natively(path) and bool(_LOST_PEER.search(text))
+    is_lost_in_torch = source_files.may_wait_natively(path) and bool(_LOST_PEER.search(text))
     return isinstance(error, dist.DistError) or bool(_GLOO_SOURCE.search(text)) or is_lost_in_torch
 
 

@@ -15,10 +15,10 @@ from typing import Any
 import pytest
 import torch.distributed as dist
 
-from disttest._platform import torch_private
 from disttest._platform.ownership import Owner, owner_of
 from disttest._rank import threads
 from disttest._rank.reach import Reach
+from disttest._torch import groups, hooks
 
 # Each group that tests leave behind keeps its threads and sockets.
 _MOST_GROUPS = 48
@@ -43,12 +43,12 @@ class Leftovers:
         def wrap(original: Callable[[Sequence[int]], str]) -> Callable[[Sequence[int]], str]:
             def hash_ranks(ranks: Sequence[int]) -> str:
                 # As if the test ran alone, but for a name that no earlier test has used.
-                with torch_private.groups_hidden(self._old_groups):
+                with groups.hidden(self._old_groups):
                     return original([*ranks, -self._tests] if self._tests > 1 else ranks)
 
             return hash_ranks
 
-        self._names_groups_afresh = bool(torch_private.wrap_group_hashing(wrap))
+        self._names_groups_afresh = bool(hooks.GROUP_HASHING.wrap(wrap))
         register: Any = atexit.register
 
         @functools.wraps(register)
@@ -65,7 +65,7 @@ class Leftovers:
 
     def begin_test(self) -> None:
         self._tests += 1
-        left = self._left() if len(torch_private.live_groups()) > 1 else ()
+        left = self._left() if len(groups.live()) > 1 else ()
         self._old_groups = [each for each in left if isinstance(each, dist.ProcessGroup)]
         try:
             os.getcwd()
@@ -74,7 +74,7 @@ class Leftovers:
 
     def harm_next_test(self) -> bool:
         """Whether the test has left something that can be got rid of only with the rank."""
-        if len(torch_private.live_groups()) > _MOST_GROUPS or torch_private.is_coalescing():
+        if len(groups.live()) > _MOST_GROUPS or groups.is_coalescing():
             return True
         for each in self._left():
             if isinstance(each, threading.Thread):
@@ -113,8 +113,8 @@ class Leftovers:
         return False
 
     def _held(self) -> set[object]:
-        things = {*torch_private.live_groups(), *threading.enumerate(), *self._exit_handlers}
-        if torch_private.rpc_is_running():
+        things = {*groups.live(), *threading.enumerate(), *self._exit_handlers}
+        if groups.rpc_is_running():
             things.add(_RPC)
         if signal.getitimer(signal.ITIMER_REAL)[0]:
             things.add(_ALARM)

@@ -14,15 +14,14 @@ from types import FrameType
 
 from disttest._observer import interceptors
 from disttest._observer.observer import Observer
-from disttest._platform import frames, torch_private
+from disttest._platform import frames
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
 from disttest._protocol.events import Activity, ThreadView
 from disttest._rank import exceptions, threads
+from disttest._torch import groups, source_files
 from disttest._trace.journal import Journal
 
-# A wait for a thread that has a shorter limit than this may be meant to time out.
-_SHORT_TIMEOUT = 60.0
 _RPC = ThreadView(name="RPC agent")
 
 
@@ -65,7 +64,7 @@ class Monitor:
         }
 
     def has_other_threads(self) -> bool:
-        return bool(torch_private.rpc_is_running() or self.other_stacks())
+        return bool(groups.rpc_is_running() or self.other_stacks())
 
     def threads_in_play(self) -> tuple[ThreadView, ...]:
         """The other threads that wait for peers, or might yet issue a call."""
@@ -91,7 +90,7 @@ class Monitor:
         if self._drains_gpu:
             main = dataclasses.replace(main, activity=Activity.DRAINS_GPU)
         parked = threads.thread_wait(frame)
-        if parked and parked.timeout is not None and parked.timeout < _SHORT_TIMEOUT:
+        if parked and parked.timeout is not None and parked.timeout < events.SHORT_TIMEOUT:
             parked = None
         others: tuple[ThreadView, ...] = ()
         has_helpers = False
@@ -108,9 +107,8 @@ class Monitor:
             length,
             main,
             others,
-            group_timeouts=torch_private.group_timeouts() or {},
-            saw_error=self._observer.recorder.saw_error,
-            has_aborted=self._observer.recorder.has_aborted,
+            group_timeouts=groups.timeouts(),
+            has_aborted=bool(self._observer.aborted),
             has_helpers=has_helpers,
             alarm=signal.getitimer(signal.ITIMER_REAL)[0] or None,
             cpu_seconds=sum(getrusage(RUSAGE_SELF)[:2]) - sum(getrusage(RUSAGE_THREAD)[:2]),
@@ -125,7 +123,7 @@ class Monitor:
         waiting = [each for each, view in views.items() if view.activity is not Activity.RUNNING]
         survey = threads.Threads(stacks, waiting)
         in_play = [views[each] for each in sorted([*waiting, *survey.may_yet_call()])]
-        return (*in_play, *([_RPC] if torch_private.rpc_is_running() else [])), survey
+        return (*in_play, *([_RPC] if groups.rpc_is_running() else [])), survey
 
     def _view(self, frame: FrameType, name: str = "") -> ThreadView:
         observer, path = self._observer, frame.f_code.co_filename
@@ -137,8 +135,8 @@ class Monitor:
             in_communication=exceptions.is_communication(path),
         )
         replace = dataclasses.replace
-        if wait := observer.recorder.wait_at(frame):
-            (position, call), limit = wait
+        if wait := observer.handles.wait_at(frame):
+            (position, call, _), limit = wait
             view = replace(view, call=call, position=position, timeout=limit)
             return replace(view, activity=Activity.WAITS_FOR_CALL)
         if (inside := interceptors.inside_backend(frame)) and inside.position is not None:
@@ -156,6 +154,6 @@ class Monitor:
             return replace(view, activity=Activity.WAITS_FOR_KEYS)
         if creation := observer.groups.rendezvous_at(frame):
             return replace(view, activity=Activity.CREATES_GROUP, call=creation)
-        if torch_private.may_wait_natively(path):
+        if source_files.may_wait_natively(path):
             return replace(view, activity=Activity.WAITS_IN_TORCH)
         return view

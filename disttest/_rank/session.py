@@ -7,19 +7,18 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from disttest._config import backend_names, environment, process_context
-from disttest._dry_run.rank.fake_peers import FakePeers
-from disttest._dry_run.rank.fork_server import ForkServer
+from disttest import _backends
+from disttest._config import environment, process_context
 from disttest._nccl_sim.simulation import Simulation
-from disttest._observer.all_checks import AllChecks
+from disttest._observer.handles import Handles
 from disttest._observer.observer import Observer
-from disttest._platform import processes, pytest_private, rank_coverage, torch_private
+from disttest._platform import processes, pytest_private, rank_coverage
 from disttest._protocol import commands, events
 from disttest._protocol.events import Health
 from disttest._rank import other_plugins
@@ -38,13 +37,29 @@ from disttest._rank.process import RankEnvironment, seed_generators, seed_of_ran
 from disttest._rank.startup import RankStartup
 from disttest._rank.torch_cases import TorchCaseWorker
 from disttest._rank.world import RankWorld
+from disttest._torch import groups, hooks
 from disttest._trace.journal import Journal
+
+
+class StandInPeers(Protocol):
+    """What takes the place of a rank's peers, in a dry run."""
+
+    def observer(self) -> Observer: ...
+
+    def start(self, start: commands.Start, observer: Observer) -> dist.ProcessGroup | None:
+        """Returns the default group, if the harness is to make one."""
+
+    def watch(self, world: process_context.World) -> process_context.World: ...
+
+    def refuse_fault(self, fault: events.Fault) -> NoReturn: ...
+
+    def end(self) -> None: ...
 
 
 def become_rank(startup: RankStartup, config: pytest.Config) -> Callable[[int], NoReturn]:
     """Returns the function to call with pytest's exit code."""
-    if startup.order.fork_server is not None:
-        return ForkServer(startup, startup.order.fork_server, config, RankSession).leave
+    if startup.order.role is not None:
+        return startup.order.role(startup, config)
     return RankSession(startup, config).leave
 
 
@@ -52,7 +67,11 @@ class RankSession:
     """The plugin that replaces pytest's loop over tests with one over the controller's commands."""
 
     def __init__(
-        self, startup: RankStartup, config: pytest.Config, collection: LazyCollection | None = None
+        self,
+        startup: RankStartup,
+        config: pytest.Config,
+        collection: LazyCollection | None = None,
+        make_peers: Callable[[commands.Fork, Callable[[object], None]], StandInPeers] | None = None,
     ) -> None:
         """`collection` is given if pytest had started already when this rank was forked."""
         self._order = order = startup.order
@@ -60,13 +79,15 @@ class RankSession:
         self._process = RankEnvironment(order)
         self._link = link = Link(startup.channel, self._process)
         self._coverage = rank_coverage.start(order.coverage) if order.coverage else None
-        self._alone = alone = FakePeers(order, link.send) if order.is_alone else None
-        self._journal = journal = alone.journal if alone else Journal(startup.journal_fd)
-        os.close(startup.journal_fd)
+        self._peers = make_peers(order, link.send) if make_peers else None
+        if self._peers is None:
+            handles = Handles(Journal(startup.journal_fd))
+            self._observer = Observer(order, handles, link.send, link.send)
+        else:
+            os.close(startup.journal_fd)
+            self._observer = self._peers.observer()
+        self._journal = journal = self._observer.journal
         debugger = Debugger(link, order.rank)
-        describe = alone.journal.describe if alone else link.send
-        self._observer = Observer(journal, describe, rank, order.size, order.scratch)
-        self._checks = AllChecks(self._observer, link.send, rank, order.size, order.seed)
         self._injector = Injector(rank, link.send, self._save_coverage)
         self._monitor = Monitor(self._observer, journal, link.send, Cancellation(link.send).request)
         self._outcomes = Outcomes(config, link, journal, debugger)
@@ -134,8 +155,8 @@ class RankSession:
         self._ending.run_exit_handlers()
         if self._simulation is not None:
             self._simulation.raise_unseen_error()
-        if self._alone is not None:
-            self._alone.end()
+        if self._peers is not None:
+            self._peers.end()
         if self._quit is not None and self._quit.destroys_group and dist.is_initialized():
             self._group = None
             dist.destroy_process_group()
@@ -144,6 +165,7 @@ class RankSession:
         self._outcomes.begin()
         self._monitor.in_step = True
         result = events.Finished()
+        is_testing = not isinstance(command, commands.Start | commands.Collect)
         try:
             result = self._obey(command, session) or result
             result = self._drain_gpu(command, result)
@@ -153,10 +175,10 @@ class RankSession:
             self._outcomes.raised(error, "call")
         if self._torch_cases.is_spent:  # It exits at once, as the process that torch spawns would.
             self._ending.join_threads()
-            self._finish(result)
+            self._finish(result, is_testing)
             self._ending.run_exit_handlers()
             self._process.leave(0)
-        self._finish(result)
+        self._finish(result, is_testing)
 
     def _obey(self, command: object, session: pytest.Session) -> events.Finished | None:
         match command:
@@ -169,7 +191,7 @@ class RankSession:
                 self._run_test(command)
                 return self._look_for_leftovers()
             case commands.RunTorchCase():
-                with self._checks.during_test(command.check_collectives):
+                with self._observer.during_test(command.check_collectives):
                     return events.Finished(exit_code=self._torch_cases.run(command))
             case commands.TearDown() if self._last_item is not None:
                 pytest_private.tear_down(self._last_item, None)
@@ -180,28 +202,28 @@ class RankSession:
         return None
 
     def _start(self, start: commands.Start, config: pytest.Config) -> None:
+        hooks.try_all()
         self._leftovers.install()
         if self._order.rank is None:
             return
-        if self._alone is not None:  # It stands for them all, to whatever counts the ranks.
+        if self._peers is not None:  # It stands for them all, to whatever counts the ranks.
             start = dataclasses.replace(start, pids=(os.getpid(),) * self._order.size)
         self._world = RankWorld(self._order, start)
-        if self._alone is not None:
-            self._group = self._alone.start(start, self._observer)
+        if self._peers is not None:
+            self._group = self._peers.start(start, self._observer)
             return
         if start.held_port is not None:
-            torch_private.join_held_store(start.held_port)
+            groups.join_held_store(start.held_port)
         self._observer.stores.note_gang(start, self._order)
-        if is_simulated := backend_names.simulates_nccl(start.backend):
+        if is_simulated := _backends.uses(start.backend, _backends.NCCL_SIM):
             self._simulation = simulation = Simulation(self._journal)
             simulation.install()
             self._observer.append(simulation.intercept)
             config.pluginmanager.register(simulation)
         if start.observes or is_simulated:
-            self._observer.install()
-            self._checks.install()
-        if start.observes and start.sanitizes:
-            self._checks.install_sanitizer()
+            self._observer.install(start.observes and start.sanitizes)
+        else:
+            self._observer.stay_out()
         self._group = self._world.make_group()
 
     def _collect(self, command: commands.Collect, session: pytest.Session) -> events.Finished:
@@ -232,13 +254,11 @@ class RankSession:
         rank, seed = self._order.rank, self._order.seed
         context.seed = seed_of_rank(seed, rank) if command.seed_per_rank and rank else seed
         seed_generators(context.seed)
-        if alone := self._alone:
-            context.world = functools.cache(lambda: alone.watch(self._world.for_test(command)))
-            context.inject = alone.refuse_fault
+        if peers := self._peers:
+            context.world = functools.cache(lambda: peers.watch(self._world.for_test(command)))
+            context.inject = peers.refuse_fault
         try:
-            with self._checks.during_test(
-                command.check_collectives, self._injector.intercept, moves_data=alone is None
-            ):
+            with self._observer.during_test(command.check_collectives, self._injector.intercept):
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=successor)
         finally:
             self._injector.end_test()
@@ -266,15 +286,16 @@ class RankSession:
             return dataclasses.replace(result, health=Health.BROKEN)
         return result
 
-    def _finish(self, result: events.Finished) -> None:
+    def _finish(self, result: events.Finished, is_testing: bool) -> None:
         self._save_coverage()  # The rank may be killed in a later test.
         processes.flush_output()
-        outcomes, recorder = self._outcomes, self._observer.recorder
+        outcomes = self._outcomes
         expected = self._torch_cases.lasting_group or self._group
         has_other_group = dist.group.WORLD is not expected
         is_broken = has_other_group and dist.group.WORLD is None
         health = Health.BROKEN if is_broken else Health.DIRTY if has_other_group else result.health
         self._monitor.in_step = False
+        result = self._observer.added_to(result, reports_blind_spots=is_testing)
         self._link.send(
             dataclasses.replace(
                 self._new_modules.added_to(result) if self._order.reports_imports else result,
@@ -284,10 +305,7 @@ class RankSession:
                 health=health,
                 left_group=has_other_group and expected is not None,
                 groups_made=dist.get_pg_count(),
-                saw_error=recorder.saw_error,
                 other_threads=self._monitor.has_other_threads(),
-                never_waited=recorder.end_step(),
-                checks_off=self._observer.take_checks_off(),
             )
         )
 

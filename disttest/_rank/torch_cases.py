@@ -12,10 +12,11 @@ from typing import Any
 import torch.distributed as dist
 
 from disttest._config import process_context
-from disttest._platform import frames, torch_private
+from disttest._platform import frames
 from disttest._protocol import commands
 from disttest._rank.collection import LazyCollection
 from disttest._rank.outcomes import SKIPS, Outcomes
+from disttest._torch import harness, hooks
 
 __tracebackhide__ = True
 
@@ -71,7 +72,7 @@ class TorchCaseWorker:
         process_context.current.rank = None
         self._has_told = False
         try:
-            if issubclass(case, torch_private.test_harness().MultiProcessTestCase):
+            if issubclass(case, harness.module().MultiProcessTestCase):
                 self.is_spent = True
                 self._run_once(case, command)
             else:
@@ -81,7 +82,7 @@ class TorchCaseWorker:
         except SystemExit as leaving:
             if self._has_told:
                 return None
-            if (reason := torch_private.skip_reason(leaving.code)) is None:
+            if (reason := harness.skip_reason(leaving.code)) is None:
                 if not self.is_spent:
                     raise
                 return leaving.code if isinstance(leaving.code, int | None) else 1
@@ -92,7 +93,7 @@ class TorchCaseWorker:
         # torch turns the test's exception into text and an exit code, so take it on the way.
         join_or_run = case.join_or_run
         case.join_or_run = lambda instance, test: join_or_run(instance, self._telling(test))
-        case._run(
+        hooks.RUN_IN_PROCESS.of(case)(
             self._order.rank,
             command.method,
             command.store_file,
@@ -103,9 +104,9 @@ class TorchCaseWorker:
     def _run_in_lasting_group(self, case: Any, command: commands.RunTorchCase) -> None:
         if self.lasting_group is None:
             case.rank, case.world_size = self._order.rank, self._order.size
-            case._init_pg(case.rank, case.world_size, command.store_file)
+            hooks.INIT_GROUP.of(case)(case.rank, case.world_size, command.store_file)
             self.lasting_group = dist.group.WORLD
-        case._run_test_given_id(command.method)
+        hooks.RUN_BY_ID.of(case)(command.method)
 
     def _telling(self, test: Callable[[], None]) -> Callable[[], None]:
         @functools.wraps(test)

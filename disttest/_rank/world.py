@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from disttest._config import backend_names, process_context
+from disttest import _backends
+from disttest._config import process_context
 from disttest._config.process_context import World
 from disttest._protocol import commands
 from disttest.errors import ConfigurationError
@@ -48,7 +49,7 @@ class RankWorld:
         return dist.group.WORLD
 
     def prepare(self, item: pytest.Item) -> None:
-        if self._start.torch_backend and backend_names.uses_nccl(self._start.backend):
+        if self._start.torch_backend and _backends.uses(self._start.backend, _backends.NCCL):
             item.add_marker(_BARRIER_WARNING)
 
     def for_test(self, command: commands.RunTest) -> World:

@@ -8,11 +8,10 @@ from typing import Any
 
 import pytest
 
-from disttest._diagnosis.causes import Cause
 from disttest._diagnosis.verdict import Verdict
 from disttest._evidence import tables
+from disttest._evidence.finding import Finding
 from disttest._platform import pytest_private
-from disttest._report.descriptions import describe, headline
 
 _MOST_TRACEBACKS = 3
 _MOST_CONSEQUENCES = 8
@@ -26,21 +25,21 @@ class Explanation:
         self._verdict = verdict
         self._parts: list[object] = []
         first, *others = verdict.causes
-        description = describe(first, verdict)
-        self.add([headline(first, verdict)])
-        rows = description.rows or verdict.rows
+        self.add([verdict.headline])
+        rows = first.rows or verdict.rows
         if len(rows) > 1 or (rows and rows[0].call):
             self.add(["", *tables.render(rows, verdict.rules.nodes)])
         self._add_evidence(first)
         independent = [cause for cause in others if not cause.is_consequence]
         for index, cause in enumerate(independent, 1):
-            self.add(["", f"Also: {headline(cause, verdict)}"])
+            self.add(["", f"Also: {cause.headline(verdict.rules)}"])
             if index < _MOST_TRACEBACKS:
                 self._add_evidence(cause)
         following = [cause for cause in others if cause.is_consequence][:_MOST_CONSEQUENCES]
-        self._add_list("Consequences:", [headline(cause, verdict) for cause in following])
+        self._add_list("Consequences:", [cause.headline(verdict.rules) for cause in following])
+        self._add_list("Not checked:", [each.summary for each in verdict.not_checked])
         suggestions = first.error.recovery_suggestions() if first.error else ()
-        self._add_list("What to try:", description.advice or suggestions)
+        self._add_list("What to try:", first.advice or suggestions)
 
     def add(self, lines: Sequence[str]) -> None:
         self._parts.append("\n".join(lines))
@@ -54,13 +53,12 @@ class Explanation:
         if entries:
             self.add(["", title, *(f"  - {entry}" for entry in entries)])
 
-    def _add_evidence(self, cause: Cause) -> None:
-        description = describe(cause, self._verdict)
-        if description.traceback is not None:
+    def _add_evidence(self, cause: Finding) -> None:
+        if cause.traceback is not None:
             report = self._config.hook.pytest_report_from_serializable(
-                config=self._config, data=copy.deepcopy(description.traceback)
+                config=self._config, data=copy.deepcopy(cause.traceback)
             )
             is_traceback = hasattr(report.longrepr, "chain")
             self._parts.append(report.longrepr if is_traceback else f"\n{report.longrepr}")
-        if description.details:
-            self.add(["", *description.details])
+        if cause.details:
+            self.add(["", *cause.details])

@@ -9,7 +9,7 @@ import pytest
 
 RETRIES_PROPERTY = "disttest_retries"
 SHARED_GPU_PROPERTY = "disttest_shared_gpu"
-CHECKS_OFF_PROPERTY = "disttest_checks_off"
+ALLOWED_PROPERTY = "disttest_allowed"
 IMPORTS_ATTRIBUTE = "disttest_imports"
 """On a report: by package, its seconds so far, and why it is not shared if it is not."""
 
@@ -23,7 +23,7 @@ class Summary:
     def __init__(self) -> None:
         self._retried: list[str] = []
         self._sharing: collections.Counter[object] = collections.Counter()
-        self._checks_off: collections.Counter[object] = collections.Counter()
+        self._allowed: collections.Counter[str] = collections.Counter()
         self._imports: dict[str, tuple[float, str]] = {}
         self._start = monotonic()
 
@@ -35,8 +35,8 @@ class Summary:
                 self._retried.append(f"RETRIED {report.nodeid} {value}")
             elif name == SHARED_GPU_PROPERTY:
                 self._sharing[value] += 1
-            elif name == CHECKS_OFF_PROPERTY:
-                self._checks_off[value] += 1
+            elif name == ALLOWED_PROPERTY:
+                self._allowed[str(value).partition(":")[0].removeprefix("allowed ")] += 1
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for line in self._retried:
@@ -45,9 +45,8 @@ class Summary:
             terminalreporter.write_line(
                 f"disttest: {note} in {count} of the tests. That checks results, not links or speed"
             )
-        for note, count in self._checks_off.items():
-            line = f"disttest: checks were off in {count} of the tests: {note}"
-            terminalreporter.write_line(line, yellow=True)
+        if counts := ", ".join(f"{count} {kind}" for kind, count in self._allowed.items()):
+            terminalreporter.write_line(f"disttest: allowed findings: {counts}", yellow=True)
         for line in self._slow_imports():
             terminalreporter.write_line(f"disttest: {line}")
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from disttest._platform import torch_private
+from disttest._torch import cuda
 
 # NCCL's watchdog looks ten times a second for calls that have ended, and only then frees theirs.
 _WATCHDOG_ROUND = 0.1
@@ -36,10 +36,10 @@ def _start_cuda() -> None:
 def no_cuda_leaks(name: str) -> Iterator[None]:
     if torch.cuda.is_available():
         _start_cuda()
-    had_nccl = torch_private.await_nccl_watchdogs()
+    had_nccl = cuda.await_nccl_watchdogs()
     before = _allocated_bytes()
     yield
-    has_nccl = bool(torch_private.await_nccl_watchdogs() or had_nccl)
+    has_nccl = bool(cuda.await_nccl_watchdogs() or had_nccl)
     changes = _changes(before, has_nccl)
     for _ in range(_MOST_ROUNDS if has_nccl else 0):
         if changes:

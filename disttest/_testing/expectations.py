@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
 from pathlib import Path
 from types import FrameType
 
 import torch.distributed as dist
 
 from disttest._config import process_context
+from disttest._config.process_context import read_switch
 from disttest._testing import inline_literals, source_tree
 from disttest._testing.mismatch import text_diff
 
@@ -20,7 +20,7 @@ _HOW_TO_ACCEPT = (
 
 
 def accepting() -> bool:
-    return bool(os.environ.get("EXPECTTEST_ACCEPT"))
+    return read_switch("EXPECTTEST_ACCEPT")
 
 
 def check_file(actual: str, path: Path) -> None:

@@ -6,10 +6,10 @@ import dataclasses
 import enum
 from typing import NamedTuple
 
+from disttest import _backends
+
 # The calls of new_group must come in one order on all ranks, as if on a group of this name.
 NEW_GROUP_QUEUE = "new_group"
-NCCL = "nccl"
-NCCL_SIM = "nccl_sim"
 _LONGEST_PATH = 100
 
 
@@ -91,8 +91,8 @@ class Splits(NamedTuple):
 class Layout(NamedTuple):
     """The order in which the backend moves the elements of one tensor of a call."""
 
-    lane: int
-    """The tensors of one lane, on whatever ranks, meet each other."""
+    slot: int
+    """The tensors of one slot, on whatever ranks, meet each other."""
     order: tuple[tuple[int, int], ...] | None
     """Runs of (count, step), innermost first; empty if contiguous; None if no order is right."""
     role: str
@@ -100,7 +100,7 @@ class Layout(NamedTuple):
 
 
 class ShardedModule(NamedTuple):
-    """The module that a call of FSDP2's is made for."""
+    """The module for which FSDP2 makes a call."""
 
     name: str
     """Within its root; empty for a root."""
@@ -161,20 +161,15 @@ class Call:
     chain: Chain = ()
     layouts: tuple[Layout, ...] = ()
     """Empty if all the tensors are moved in their plain order."""
-    subject: ShardedModule | None = None
+    module: ShardedModule | None = None
     model_checksum: int | None = None
     """In a dry run, of the shapes of the parameters, which DDP is comparing by this call."""
     bucket_checksum: int | None = None
     """In a dry run, of this rank's order of DDP's buckets, which should become the root's."""
 
     @property
-    def on_stream(self) -> bool:
-        """Whether the call returns at once, and it is the CUDA stream that waits."""
-        return self.group is not None and self.group.backend == NCCL
-
-    @property
-    def has_nccl_rules(self) -> bool:
-        return self.group is not None and self.group.backend in (NCCL, NCCL_SIM)
+    def rules(self) -> _backends.Backend:
+        return _backends.named(self.group.backend if self.group else "")
 
     @property
     def communicator(self) -> Communicator:

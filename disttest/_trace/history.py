@@ -1,22 +1,23 @@
-"""The calls that a gang has issued, read from the ranks' journals."""
+"""The calls that the ranks of a test have issued, read from their journals."""
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Protocol
 
 from disttest._trace import streams
-from disttest._trace.calls import Call, Family
-from disttest._trace.journal import DESCRIPTIONS_KEPT, SOURCE_BITS, Entry, JournalOverflow
+from disttest._trace.calls import Call
+from disttest._trace.journal import DESCRIPTIONS_KEPT, SOURCE_BITS, Entry, decode
 from disttest._trace.matching import IssuedCall, MatchedCalls, Matching
+from disttest._trace.pairing import Pairing, queue_of
 
 # So many of a rank's last calls stay although they have met their partners: for reports, and
 # because a later entry may yet refer to them.
 RECENT_CALLS = 1024
-
-# By kind, so that many harmless ones cannot crowd out a mismatch.
-_Oddities = dict[int, set[tuple[int, ...]]]
+# A reader that has been held up catches up in pieces, and forgets between them.
+_MOST_READ_AT_ONCE = 1 << 15
 
 
 class JournalReader(Protocol):
@@ -25,31 +26,37 @@ class JournalReader(Protocol):
     @property
     def length(self) -> int: ...
 
-    def read(self, start: int, end: int) -> list[tuple[int, int]]: ...
+    def read(self, start: int, end: int) -> Sequence[int]: ...
 
 
 class CallHistory:
-    """The calls of the running test that still matter: the unmatched, the odd and the recent."""
+    """The calls of the running test that still matter: the unmatched, the notable, the recent."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(
+        self, size: int, notable: Callable[[MatchedCalls], Hashable], recent: int = RECENT_CALLS
+    ) -> None:
+        """`notable` gives a key for calls that a check will need. The first with each key stay."""
         self.lengths = [0] * size
         """How far each journal has been read."""
+        self._notable = notable
+        self._recent = recent
         self._described: list[dict[int, Call]] = [{} for _ in range(size)]
         self._oldest_described = [0] * size
         self._interned: dict[Call, Call] = {}
         self.start_over()
 
     def start_over(self) -> None:
-        """A gang goes on to its next test only if everything was matched."""
+        """Forgets all calls. A gang goes on to its next test only if everything was matched."""
+        self.pairing = Pairing()
         self._calls: list[dict[int, IssuedCall]] = [{} for _ in self.lengths]
+        self._matches: dict[IssuedCall, MatchedCalls] = {}
         self._counts = [0] * len(self.lengths)
         self._batches = [0] * len(self.lengths)
         self._kept = 0
         self._matching: Matching | None = None
-        self.has_gaps = False
 
     def __len__(self) -> int:
-        return sum(map(len, self._calls))
+        return len(self._matches)
 
     def describe(self, rank: int, number: int, call: Call) -> None:
         if len(self._interned) > DESCRIPTIONS_KEPT:
@@ -57,94 +64,121 @@ class CallHistory:
         # Ranks that run the same line then share one object, which is quick to compare.
         self._described[rank][number] = self._interned.setdefault(call, call)
 
-    def read(self, rank: int, journal: JournalReader) -> bool:
+    def read(self, journals: Sequence[JournalReader]) -> bool:
         """Returns whether there was anything new."""
-        start, end = self.lengths[rank], journal.length
-        if start == end:
-            return False
-        self._matching = None
-        try:
-            entries = journal.read(start, end)
-        except JournalOverflow:
-            self.has_gaps, self.lengths[rank] = True, end
-            return True
-        for position, (kind, value) in enumerate(entries, start):
-            if kind == Entry.BATCH:
-                self._batches[rank] = position
-            elif kind != Entry.ISSUED:
-                self._amend(rank, position, kind, value)
-            elif not self._issue(rank, position, value):
-                end = position  # Its description is still on the way.
-                break
-        self.lengths[rank] = end
-        return True
+        before, ends = self.lengths[:], [journal.length for journal in journals]
+        while sum(map(self._read_some, itertools.count(), journals, ends)):
+            self.forget_settled()
+        return self.lengths != before
 
-    def matching(self) -> Matching:
-        self._matching = self._matching or Matching([list(own.values()) for own in self._calls])
-        return self._matching
-
-    def forget_settled(self) -> None:
-        """Does its work only once the history has doubled, so the cost of a call is constant."""
-        if len(self) <= 2 * max(self._kept, 2 * RECENT_CALLS * len(self._calls)):
-            return
-        oddities: _Oddities = collections.defaultdict(set)
-        knot = streams.find_knot(self.matching())
-        knotted = knot.matches if knot else set()
-        for matched in self.matching().matches:
-            if matched not in knotted and self._is_settled(matched, oddities):
-                for part in matched.parts:
-                    del self._calls[part.rank][part.position]
-        self._kept, self._matching = len(self), None
-
-    def _is_settled(self, matched: MatchedCalls, oddities: _Oddities) -> bool:
-        if matched.absent or matched.awaits_source or any(part.connects for part in matched.parts):
-            return False
-        if any(part.ordinal > self._counts[part.rank] - RECENT_CALLS for part in matched.parts):
-            return False
-        if (kind := matched.oddity) and len(oddities[kind]) < RECENT_CALLS:
-            calls = tuple(id(part.call) for part in matched.parts)
-            if calls not in oddities[kind]:  # A report needs only the first of those alike.
-                oddities[kind].add(calls)
-                return False
-        return True
-
-    def _issue(self, rank: int, position: int, number: int) -> bool:
-        described = self._described[rank]
-        if (call := described.get(number)) is None:
-            return False
-        while self._oldest_described[rank] < number - DESCRIPTIONS_KEPT:
-            described.pop(self._oldest_described[rank], None)
-            self._oldest_described[rank] += 1
+    def add(self, rank: int, position: int, call: Call) -> IssuedCall:
         self._counts[rank] = ordinal = self._counts[rank] + 1
         waited_at = position if call.blocking else None
         self._calls[rank][position] = issued = IssuedCall(rank, position, call, ordinal, waited_at)
         if call.batched:
             issued.batch = self._batches[rank]
-        return True
+        self._matches[issued], self._matching = self.pairing.add(issued), None
+        return issued
+
+    def match_of(self, issued: IssuedCall) -> MatchedCalls | None:
+        """The call with its partners so far. None if it is settled and forgotten."""
+        return self._matches.get(issued)
+
+    def learn_source(self, receive: IssuedCall, source: int) -> None:
+        """Pairs a receive from any source with that rank's message."""
+        if receive.source is not None:
+            return
+        self.pairing.remove(receive, self._matches[receive])
+        receive.source = source
+        rivals = self._later_in_queue(receive)
+        with self._unpaired(rivals):
+            self._matches[receive] = self.pairing.add(receive)
+        for rival in rivals:
+            # Both were open at once, and gloo may serve the one that names its sender first.
+            if rival.call.peer is not None:
+                receive.order_unknown = rival.order_unknown = True
+
+    def matching(self) -> Matching:
+        if self._matching is None:
+            matches = self.pairing.snapshot(dict.fromkeys(self._matches.values()))
+            self._matching = Matching(len(self.lengths), matches)
+        return self._matching
+
+    def forget_settled(self) -> None:
+        """Drops the calls that no verdict needs. It waits until the history has doubled."""
+        if len(self) <= 2 * max(self._kept, 2 * self._recent * len(self._calls)):
+            return
+        cycle = streams.find_cycle(self.matching())
+        in_cycle = cycle.matches if cycle else set()
+        keys: set[Hashable] = set()
+        for matched in self.matching().matches:
+            if matched in in_cycle or not self._is_settled(matched):
+                continue
+            if (key := self._notable(matched)) and key not in keys:
+                keys.add(key)
+                continue
+            for part in matched.parts:
+                del self._calls[part.rank][part.position], self._matches[part]
+        self._kept, self._matching = len(self), None
+
+    def _is_settled(self, matched: MatchedCalls) -> bool:
+        return not (matched.absent or matched.awaits_source) and not any(
+            part.connects or part.ordinal > self._counts[part.rank] - self._recent
+            for part in matched.parts
+        )
+
+    def _read_some(self, rank: int, journal: JournalReader, end: int) -> int:
+        """Returns how many entries it has read."""
+        start, described = self.lengths[rank], self._described[rank]
+        for word in (
+            journal.read(start, min(end, start + _MOST_READ_AT_ONCE)) if start < end else ()
+        ):
+            position, (kind, value) = self.lengths[rank], decode(word)
+            if kind == Entry.BATCH:
+                self._batches[rank] = position
+            elif kind != Entry.ISSUED:
+                self._amend(rank, position, kind, value)
+            elif value in described:
+                self.add(rank, position, described[value])
+                while self._oldest_described[rank] < value - DESCRIPTIONS_KEPT:
+                    described.pop(self._oldest_described[rank], None)
+                    self._oldest_described[rank] += 1
+            else:  # Its description is still on the way.
+                break
+            self.lengths[rank] += 1
+        return self.lengths[rank] - start
 
     def _amend(self, rank: int, position: int, kind: int, value: int) -> None:
         calls = self._calls[rank]
-        if (
-            earlier := calls.get(value >> SOURCE_BITS if kind == Entry.RECEIVED else value)
-        ) is None:
+        earlier = calls.get(value >> SOURCE_BITS if kind == Entry.RECEIVED else value)
+        if earlier is None:
             return
+        self._matching = None
         if kind == Entry.REFUSED:
-            del calls[value]
+            with self._unpaired(self._later_in_queue(earlier)):
+                self.pairing.remove(earlier, self._matches.pop(calls.pop(value)))
+        elif kind == Entry.RECEIVED:
+            self.learn_source(earlier, value % (1 << SOURCE_BITS))
+        elif kind == Entry.FAILED:
+            earlier.failed_at = position
         elif kind == Entry.DROPPED:
             earlier.dropped = True
         elif kind == Entry.CONNECTS:
             earlier.connects = True
-        elif kind == Entry.RECEIVED:
-            self._learn_source(earlier, value % (1 << SOURCE_BITS))
         elif earlier.waited_at is None:
             earlier.waited_at = position
 
-    def _learn_source(self, receive: IssuedCall, source: int) -> None:
-        receive.source = source
-        calls = reversed(self._calls[receive.rank].values())
-        for later in itertools.takewhile(lambda each: each is not receive, calls):
-            call = later.call
-            is_rival = (call.family, call.peer) == (Family.RECV, source)
-            # Both were open at once, and gloo may serve the one that names its sender first.
-            if is_rival and (call.group, call.tag) == (receive.call.group, receive.call.tag):
-                receive.order_unknown = later.order_unknown = True
+    def _later_in_queue(self, issued: IssuedCall) -> list[IssuedCall]:
+        queue, newest_first = queue_of(issued), reversed(self._calls[issued.rank].values())
+        later = itertools.takewhile(lambda each: each is not issued, newest_first)
+        return [each for each in later if queue_of(each) == queue][::-1]
+
+    @contextlib.contextmanager
+    def _unpaired(self, newest: list[IssuedCall]) -> Iterator[None]:
+        """Takes the last calls of a queue out, so that the one before them can be changed."""
+        for issued in reversed(newest):
+            self.pairing.remove(issued, self._matches[issued])
+        yield
+        for issued in newest:
+            self._matches[issued] = self.pairing.add(issued)
+        self._matching = None

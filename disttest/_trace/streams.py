@@ -1,42 +1,33 @@
-"""Plays the ranks' calls forward as NCCL would run them, to see where they stick.
+"""The replay of calls in NCCL's order.
 
 NCCL's calls return before they run. Each becomes a kernel, which starts when the kernels before it
-on its communicator have ended, and ends when its partners have started. A strict play assumes the
-worst that NCCL allows itself. A lenient one sticks only where every NCCL must.
+on its communicator have ended, and ends when its partners have started.
 """
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from disttest._trace.calls import NCCL_SIM, Communicator, Family
+from disttest import _backends
+from disttest._trace.calls import Communicator
 from disttest._trace.matching import IssuedCall, MatchedCalls, Matching
-
-_FROM_THE_ROOT = (Family.BROADCAST, Family.SCATTER)
+from disttest._trace.replay import Replay, Task
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class _Moment:
-    """Something that happens once all the moments that it needs have."""
-
-    launch: Launch | None = None
-    needs: list[_Moment] = dataclasses.field(default_factory=list)
-    meeting: MatchedCalls | None = None
-    is_impossible: bool = False
-    has_come: bool = False
-
-
 class Launch:
     """One kernel of one rank: a call, or a batch of them."""
 
-    def __init__(self, first: IssuedCall) -> None:
-        self.first = first
-        self.parts: list[tuple[IssuedCall, MatchedCalls]] = []
-        self.called, self.returned, self.started, self.ended = (_Moment(self) for _ in range(4))
+    first: IssuedCall
+    parts: list[tuple[IssuedCall, MatchedCalls]] = dataclasses.field(default_factory=list)
+    is_called: bool = False
+    has_returned: bool = False
+    has_started: bool = False
+    has_ended: bool = False
+    queued_behind: Launch | None = None
 
     @property
     def waited_at(self) -> int | None:
@@ -44,131 +35,136 @@ class Launch:
         return min((each for each in waits if each is not None), default=None)
 
 
-class Hold(NamedTuple):
-    """One link of a knot: a call that cannot end before another rank gets to one of its own."""
+class Dependency(NamedTuple):
+    """A call that cannot end before another rank gets to one of its own."""
 
     waiting: IssuedCall
     awaited: IssuedCall
     is_connecting: bool
 
 
-class Knot(NamedTuple):
+class Cycle(NamedTuple):
     """Calls that wait for each other. What each awaits is queued behind the next one's waiting."""
 
-    holds: list[Hold]
+    dependencies: list[Dependency]
     matches: set[MatchedCalls]
 
 
-class Play:
-    """The outcome of playing one backend's calls forward."""
+class StreamReplay(Replay):
+    """The finished replay of one backend's calls."""
 
     def __init__(
         self,
         matching: Matching,
-        backend: str,
-        is_strict: bool,
+        backend: _backends.Backend,
+        is_worst_case: bool,
         can_meet: Callable[[MatchedCalls], bool],
     ) -> None:
-        self._is_strict = is_strict
-        self._moments: list[_Moment] = []
+        super().__init__(is_worst_case)
+        self._can_meet = can_meet
         self._launch_of: dict[IssuedCall, Launch] = {}
+        self._firsts: dict[tuple[int, Communicator], Launch] = {}
         self.launches = [self._launches(matching, calls, backend) for calls in matching.calls]
         """By rank."""
-        self._firsts: dict[tuple[int, Communicator], Launch] = {}
+        self._stream_waits = list(map(_stream_waits, self.launches))
+        self._host_at: dict[int, Launch] = {}
         for launches in self.launches:
-            self._order(launches)
-        meetings: dict[tuple[MatchedCalls, int], _Moment] = {}
-        for launch in itertools.chain.from_iterable(self.launches):
-            self._connect(launch)
-            for issued, matched in launch.parts:
-                needed = self._needed(issued, matched)
-                if (key := (matched, len(needed))) not in meetings:
-                    needs = [self._launch_of[part].started for part in needed]
-                    meetings[key] = _Moment(None, needs, matched, not can_meet(matched))
-                launch.ended.needs.append(meetings[key])
-        self._moments += meetings.values()
-        self._run()
+            self.spawn(self._host(launches))
+            for queue in self._queues(launches):
+                self.spawn(self._device(queue))
+        self.run()
 
     def unmet(self, launch: Launch) -> tuple[IssuedCall, tuple[int, ...]]:
         """The first call of the launch that does not end, and the ranks that do not get to it."""
-        meetings = zip(launch.parts, launch.ended.needs[1:], strict=True)
-        issued, matched = next(
-            (part for part, met in meetings if not met.has_come), launch.parts[0]
-        )
-        others = (part for part in matched.parts if part is not issued)
-        behind = (part.rank for part in others if not self._launch_of[part].started.has_come)
+        issued, matched = self._first_unmet(launch) or launch.parts[0]
+        behind = (part.rank for part in self._behind(matched) if part is not issued)
         return issued, (*matched.absent, *behind)
 
-    def strangers(self, issued: IssuedCall) -> tuple[int, ...]:
+    def unconnected(self, issued: IssuedCall) -> tuple[int, ...]:
         """The members of a call's communicator that have made no call on it."""
         return tuple(rank for rank, first in self._others_first(issued) if first is None)
 
-    def knot(self) -> Knot | None:
-        """For a play in which all calls can meet."""
-        moment = next((each for each in self._moments if not each.has_come), None)
-        path: dict[_Moment, int] = {}
-        while moment is not None and moment not in path:
-            path[moment] = len(path)
-            moment = next(each for each in moment.needs if not each.has_come)
-        if moment is None:
+    def cycle(self) -> Cycle | None:
+        """The calls that wait for each other, in a replay in which all can meet."""
+        launch = next((each for own in self.launches for each in own if not each.has_ended), None)
+        if launch is None:
             return None
-        cycle = list(path)[path[moment] :]
-        holds = list(_holds(cycle))
-        lowest = min(range(len(holds)), key=lambda at: holds[at].waiting.rank)
-        matches = {matched for each in cycle if each.launch for _, matched in each.launch.parts}
-        return Knot(holds[lowest:] + holds[:lowest], matches)
+        path: dict[Launch, Dependency | None] = {}
+        while launch not in path:
+            path[launch], launch = self._held_up_by(launch)
+        launches = list(path)[list(path).index(launch) :]
+        links = [link for each in launches if (link := path[each])]
+        lowest = min(range(len(links)), key=lambda at: links[at].waiting.rank)
+        matches = {matched for each in launches for _, matched in each.parts}
+        return Cycle(links[lowest:] + links[:lowest], matches)
 
     def _launches(
-        self, matching: Matching, calls: Sequence[IssuedCall], backend: str
+        self, matching: Matching, calls: Sequence[IssuedCall], backend: _backends.Backend
     ) -> list[Launch]:
         launches: list[Launch] = []
         for issued in calls:
-            group = issued.call.group
-            found = (
-                group and group.backend == backend and matching.find(issued.rank, issued.position)
-            )
-            if not found:
-                continue
-            if not launches or issued.batch is None or issued.batch != launches[-1].first.batch:
-                launches.append(Launch(issued))
-            launches[-1].parts.append(found)
-            self._launch_of[issued] = launches[-1]
+            if issued.call.rules is backend and (
+                part := matching.find(issued.rank, issued.position)
+            ):
+                if not launches or issued.batch is None or issued.batch != launches[-1].first.batch:
+                    launches.append(Launch(issued))
+                    self._firsts.setdefault((issued.rank, issued.call.communicator), launches[-1])
+                launches[-1].parts.append(part)
+                self._launch_of[issued] = launches[-1]
         return launches
 
-    def _order(self, launches: list[Launch]) -> None:
-        """Adds what one rank's kernels need of each other."""
-        # It is not known which stream waited, and work on one does not hold up another.
-        has_one_stream = len({each.first.call.stream for each in launches}) <= 1
-        waited = [(at, each) for each in launches if (at := each.waited_at) is not None]
-        waits = collections.deque(
-            sorted(waited, key=lambda wait: wait[0]) if has_one_stream else ()
-        )
-        host, stream = _Moment(has_come=True), _Moment(has_come=True)
-        last_in_queue: dict[object, Launch] = {}
+    def _queues(self, launches: list[Launch]) -> list[list[Launch]]:
+        queues: dict[object, list[Launch]] = collections.defaultdict(list)
         for launch in launches:
-            first, communicator = launch.first, launch.first.call.communicator
-            while waits and waits[0][0] < first.position:
-                stream = _Moment(None, [stream, waits.popleft()[1].ended])
-                self._moments.append(stream)
+            communicator = launch.first.call.communicator
             # The kernels of two groups need not be able to run side by side.
-            queue = None if self._is_strict and communicator.peer is None else communicator
-            launch.called.needs.append(host)
-            launch.returned.needs.append(launch.called)
-            launch.started.needs += (launch.returned, stream)
-            if queue in last_in_queue:
-                launch.started.needs.append(last_in_queue[queue].ended)
-            launch.ended.needs.append(launch.started)
-            self._moments += (launch.called, launch.returned, launch.started, launch.ended)
-            self._firsts.setdefault((first.rank, communicator), launch)
-            host, last_in_queue[queue] = launch.returned, launch
+            is_shared = self._is_worst_case and communicator.peer is None
+            queue = queues[None if is_shared else communicator]
+            launch.queued_behind = queue[-1] if queue else None
+            queue.append(launch)
+        return list(queues.values())
 
-    def _connect(self, launch: Launch) -> None:
-        """The call that makes a communicator returns only when each member has made one."""
-        if launch.first.connects:
-            firsts = (first for _, first in self._others_first(launch.first))
-            launch.returned.needs += (
-                each.called for each in firsts if each and each.first.connects
-            )
+    def _host(self, launches: list[Launch]) -> Task:
+        for launch in launches:
+            launch.is_called, self._host_at[launch.first.rank] = True, launch
+            self.wake(launch)
+            while other := self._connecting_with(launch):
+                yield other
+            launch.has_returned = True
+            self.wake(launch)
+
+    def _device(self, queue: list[Launch]) -> Task:
+        for launch in queue:
+            while other := self._on_stream_before(launch) if launch.has_returned else launch:
+                yield other
+            launch.has_started = True
+            for part in launch.parts:
+                self.start(*part)
+            while unmet := self._first_unmet(launch):
+                yield self.blocker(*unmet) or unmet[1]
+            launch.has_ended = True
+            self.wake(launch)
+
+    def _first_unmet(self, launch: Launch) -> tuple[IssuedCall, MatchedCalls] | None:
+        unmet = (
+            (issued, matched)
+            for issued, matched in launch.parts
+            if not self._can_meet(matched) or self.blocker(issued, matched)
+        )
+        return next(unmet, None)
+
+    def _on_stream_before(self, launch: Launch) -> Launch | None:
+        """An unfinished kernel for which the rank's stream waited before this call."""
+        waits = self._stream_waits[launch.first.rank]
+        while waits and waits[0][1].has_ended:
+            waits.popleft()
+        return waits[0][1] if waits and waits[0][0] < launch.first.position else None
+
+    def _connecting_with(self, launch: Launch) -> Launch | None:
+        """A call that makes a communicator returns only when each member has made such a call."""
+        firsts = self._others_first(launch.first) if launch.first.connects else ()
+        late = (each for _, each in firsts if each and each.first.connects and not each.is_called)
+        return next(late, None)
 
     def _others_first(self, issued: IssuedCall) -> Iterator[tuple[int, Launch | None]]:
         group, peer = issued.call.communicator
@@ -177,53 +173,38 @@ class Play:
             if rank != issued.rank:
                 yield rank, self._firsts.get((rank, theirs))
 
-    def _needed(self, issued: IssuedCall, matched: MatchedCalls) -> Sequence[IssuedCall]:
-        """What a rank only gives may fit in a buffer, and so not hold up its stream."""
-        call = issued.call
-        if self._is_strict or (call.root is None and call.family != Family.SEND):
-            return matched.parts
-        if call.family in _FROM_THE_ROOT:
-            return [part for part in matched.parts if part.rank == call.root]
-        return matched.parts if issued.rank == call.root else ()
+    def _behind(self, matched: MatchedCalls) -> Iterator[IssuedCall]:
+        return (part for part in matched.parts if not self._launch_of[part].has_started)
 
-    def _run(self) -> None:
-        lacking = {each: sum(not need.has_come for need in each.needs) for each in self._moments}
-        needed_by = collections.defaultdict(list)
-        for moment in self._moments:
-            for need in moment.needs:
-                needed_by[need].append(moment)
-        ready = [moment for moment, count in lacking.items() if not count]
-        while ready:
-            if not (moment := ready.pop()).is_impossible:
-                moment.has_come = True
-                for later in needed_by[moment]:
-                    lacking[later] -= 1
-                    if not lacking[later]:
-                        ready.append(later)
+    def _held_up_by(self, launch: Launch) -> tuple[Dependency | None, Launch]:
+        """The kernel that an unfinished one needs next, with the link if it is another rank's."""
+        if not launch.is_called:
+            return None, self._host_at[launch.first.rank]
+        if other := self._connecting_with(launch):
+            return Dependency(launch.first, other.first, is_connecting=True), other
+        if unmet := launch.has_started and self._first_unmet(launch):
+            awaited = next(self._behind(unmet[1]))
+            return Dependency(unmet[0], awaited, is_connecting=False), self._launch_of[awaited]
+        earlier = self._on_stream_before(launch) or launch.queued_behind
+        assert earlier is not None
+        return None, earlier
 
 
-def play_simulated(matching: Matching) -> Play:
-    """gloo itself hangs on a call that lacks a partner, so those are taken to end here."""
-    return Play(matching, NCCL_SIM, is_strict=True, can_meet=lambda _: True)
+def _stream_waits(launches: list[Launch]) -> collections.deque[tuple[int, Launch]]:
+    """The position of each wait of a rank's stream, with the kernel that it is for."""
+    # It is not known which stream waited, and work on one does not hold up another.
+    has_one_stream = len({each.first.call.stream for each in launches}) <= 1
+    waits = [
+        (at, each) for each in launches if has_one_stream and (at := each.waited_at) is not None
+    ]
+    return collections.deque(sorted(waits, key=lambda wait: wait[0]))
 
 
-def find_knot(matching: Matching) -> Knot | None:
-    return play_simulated(matching).knot() if NCCL_SIM in matching.backends else None
+def replay_simulated(matching: Matching) -> StreamReplay:
+    """The worst case for nccl_sim. gloo itself hangs on a call without a partner, so those end."""
+    return StreamReplay(matching, _backends.NCCL_SIM, is_worst_case=True, can_meet=lambda _: True)
 
 
-def _holds(cycle: list[_Moment]) -> Iterator[Hold]:
-    for before, moment, after in zip(
-        [cycle[-1], *cycle], cycle, [*cycle[1:], cycle[0]], strict=False
-    ):
-        if moment.meeting and before.launch and after.launch:
-            waiting, awaited = (
-                next(issued for issued, matched in launch.parts if matched is moment.meeting)
-                for launch in (before.launch, after.launch)
-            )
-            yield Hold(waiting, awaited, is_connecting=False)
-        elif (
-            (own := moment.launch)
-            and (other := after.launch)
-            and own.first.rank != other.first.rank
-        ):
-            yield Hold(own.first, other.first, is_connecting=True)
+def find_cycle(matching: Matching) -> Cycle | None:
+    is_simulated = _backends.NCCL_SIM.name in matching.backends
+    return replay_simulated(matching).cycle() if is_simulated else None

@@ -53,19 +53,19 @@ def import_harness() -> None:
     with without_collections():
         for name in _NEEDED_BY_EVERY_RANK:
             importlib.import_module(name)
-        importlib.import_module("disttest._observer.operators").readers()  # torch caches these.
+        importlib.import_module("disttest._torch.hooks").try_all()  # torch caches the lookups.
 
 
 @contextlib.contextmanager
 def cuda_reported(tell: Callable[[str], None]) -> Iterator[None]:
     """CUDA does not start inside. Unless `tell` ends the process, the caller gets an error."""
-    from disttest._platform.torch_private import cuda_forbidden
+    from disttest._torch import cuda
 
     def stop() -> BaseException:
         tell("starts CUDA")
         return _StartsCuda()
 
-    with cuda_forbidden(stop):
+    with cuda.forbidden(stop):
         yield
 
 
@@ -115,11 +115,11 @@ class _RankVariablesRead(variables.Listener):
 
 def import_if_possible(modules: Iterable[str], given: Mapping[str, str]) -> None:
     """Imports with the controller's variables, since some modules read them."""
-    from disttest._platform.torch_private import cuda_forbidden
+    from disttest._torch import cuda
 
     own_variables = dict(os.environ)
     environment.replace_variables(given)
-    with without_collections(), cuda_forbidden(_StartsCuda), warnings.catch_warnings():
+    with without_collections(), cuda.forbidden(_StartsCuda), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name in modules:
             with contextlib.suppress(BaseException):

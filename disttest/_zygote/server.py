@@ -71,7 +71,7 @@ class _Server:
         match command:
             case commands.Fork():
                 fds = self._channel.take_fds(3)
-                if command.fork_server is not None:
+                if command.role is not None:
                     self._holders.forget_ranks()
                 pid = self._holders.fork(command, fds, command.variables)
                 for fd in fds:

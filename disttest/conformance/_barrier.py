@@ -8,7 +8,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from disttest._config.backend_names import NCCL_NAMES
+from disttest import _backends
 from disttest.conformance._case import ConformanceCase, GroupView, Scope
 
 _DELAY_SECONDS = 0.3
@@ -18,7 +18,7 @@ _GAVE_UP = "(?i)timed out|timeout|closed|failed to pass monitoredBarrier"
 
 def _barrier_waits(case: ConformanceCase, group: GroupView) -> None:
     # NCCL must be told the device, or it guesses one from the rank.
-    device_ids = [group.device.index] if case.transport in NCCL_NAMES else None
+    device_ids = [group.device.index] if _backends.named(case.transport).on_stream else None
     # The first call may take seconds to connect, which would outlast the first delay.
     dist.all_reduce(torch.zeros(1, device=group.device), group=group.handle)
     group.wait_for_device()

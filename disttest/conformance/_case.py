@@ -12,7 +12,7 @@ from typing import Concatenate, ParamSpec
 import torch
 import torch.distributed as dist
 
-from disttest._config.backend_names import NCCL_NAMES, NCCL_SIM
+from disttest import _backends
 from disttest._testing.dist_case import DistTestCase
 
 _P = ParamSpec("_P")
@@ -75,7 +75,7 @@ class ConformanceCase(DistTestCase):
 
     @property
     def has_nccl_rules(self) -> bool:
-        return self.transport in (*NCCL_NAMES, NCCL_SIM)
+        return _backends.named(self.transport).is_ordered
 
     def require_world_size(self, size: int) -> None:
         if self.world.size < size:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch.distributed as dist
 
-from disttest._config import backend_names
+from disttest import _backends
 from disttest.conformance._case import ConformanceCase, Scope
 
 _NO_SUCH_GROUP = "Invalid process group specified"
@@ -15,7 +15,7 @@ class TestGroups(ConformanceCase):
 
     @property
     def _backend_name(self) -> str:
-        return backend_names.torch_name(self.world.backend).lower()
+        return _backends.torch_name(self.world.backend).lower()
 
     def _check_destroy(self, scope: Scope) -> None:
         group = self.make_group(scope)

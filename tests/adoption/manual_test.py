@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from disttest._config.options import OPTIONS
-from disttest._controller.plans import _ARGUMENTS
+from disttest._config.options import MARKER_ARGUMENTS, OPTIONS
 from tests.support.doc_examples import write_examples
 from tests.support.runs import ROOT, run_disttest
 
@@ -44,7 +43,7 @@ def test_every_option_and_marker_argument_is_described():
         (DOCS / f"{page}.md").read_text("utf-8") for page in ("command", "writing-tests")
     )
     assert [option.name for option in OPTIONS if f"`--{option.name}" not in command] == []
-    assert [name for name in _ARGUMENTS if f"`{name}" not in writing] == []
+    assert [name for name in MARKER_ARGUMENTS if f"`{name}" not in writing] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

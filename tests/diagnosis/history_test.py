@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from disttest._checks import notable
 from disttest._trace.calls import Call, Family, Group
 from disttest._trace.history import RECENT_CALLS, CallHistory
 from disttest._trace.journal import SOURCE_BITS, Entry, Journal, create_memory
@@ -21,7 +22,7 @@ def transfer(family, peer, count=1):
 
 class Gang:
     def __init__(self):
-        self.history = CallHistory(3)
+        self.history = CallHistory(3, notable)
         self.journals = [Journal(create_memory()) for _ in range(3)]
         self.numbers = {}
 
@@ -35,9 +36,7 @@ class Gang:
         self.journals[0].append(Entry.RECEIVED, position << SOURCE_BITS | source)
 
     def read(self):
-        for rank, journal in enumerate(self.journals):
-            self.history.read(rank, journal)
-        self.history.forget_settled()
+        self.history.read(self.journals)
         return self.history.matching()
 
     def train(self, steps):
@@ -57,7 +56,7 @@ def test_its_size_does_not_grow_with_the_length_of_a_test():
     gang = Gang()
     assert max(gang.train(MANY)) <= 3 * 5 * RECENT_CALLS
     matching = gang.read()
-    assert (matching.mismatch, matching.incomplete) == (None, [])
+    assert (matching.mismatches, matching.incomplete) == ([], [])
     assert matching.calls[0][-1].ordinal == MANY // 3 * 3
 
 
@@ -68,7 +67,7 @@ def test_an_early_mismatch_and_an_early_stray_send_outlast_the_forgetting():
     gang.issue(2, dataclasses.replace(transfer(Family.SEND, 0), tag=9))
     gang.train(MANY)
     matching = gang.read()
-    assert matching.mismatch.disagreement is Aspect.COUNTS
+    assert matching.mismatches[0].disagreement is Aspect.COUNTS
     assert [each.call.tag for each in matching.incomplete] == [9]
 
 
@@ -86,8 +85,7 @@ def test_receives_from_any_source_are_checked_against_their_real_senders(seed):
         position = gang.issue(0, receive)
         if not is_named:
             gang.hear(position, sender)
-    mismatch = gang.read().mismatch
-    assert (mismatch and mismatch.call.counts[0]) == wrong
+    assert [each.call.counts[0] for each in gang.read().mismatches] == [wrong] * (wrong is not None)
 
 
 def test_nothing_is_concluded_while_the_order_of_two_receives_is_unknown():
@@ -96,6 +94,6 @@ def test_nothing_is_concluded_while_the_order_of_two_receives_is_unknown():
         gang.issue(1, transfer(Family.SEND, 0, count))
     position = gang.issue(0, transfer(Family.RECV, None, 2))
     gang.issue(0, transfer(Family.RECV, 1, 1))
-    assert gang.read().mismatch is None
+    assert gang.read().mismatches == []
     gang.hear(position, 1)
-    assert gang.read().mismatch is None
+    assert gang.read().mismatches == []

@@ -6,12 +6,13 @@ import signal
 
 import pytest
 
-from disttest._diagnosis import causes
+from disttest._checks import notable
+from disttest._diagnosis import hangs
 from disttest._diagnosis.judge import judge
+from disttest._evidence.evidence import Evidence
 from disttest._evidence.records import Death, RankRecord, Rules
 from disttest._gang.step import Stage, Step, StepContext
 from disttest._protocol import commands, events
-from disttest._report.descriptions import headline
 from disttest._trace.history import CallHistory
 from disttest._trace.matching import Matching
 
@@ -105,7 +106,7 @@ class World:
 
     def step(self, members, rules=RULES):
         context = StepContext(lambda: self.now, lambda: self.interruption, self, lambda *_: None)
-        return Step(members, CallHistory(len(members)), rules, context)
+        return Step(members, CallHistory(len(members), notable), rules, context)
 
 
 def play(names, chance, interrupt_at=None):
@@ -140,7 +141,7 @@ def test_in_any_order_of_events_only_ranks_that_say_so_pass(seed):
             assert not should_pass, names
         if verdict.xfail_reason is not None and interrupt_at is None:
             assert FAILING.keys().isdisjoint(names), names
-        assert all(headline(cause, verdict) for cause in verdict.causes)
+        assert all(cause.headline(RULES) for cause in verdict.causes)
     assert outcomes == {(False, None), (True, None), (True, "known")}
 
 
@@ -159,7 +160,7 @@ def test_whatever_the_records_hold_a_rank_without_a_result_is_no_pass(seed):
             )
             for rank in range(chance.randint(1, 3))
         ]
-        if not judge(records, Matching([[] for _ in records]), RULES).failed:
+        if not judge(Evidence(records, Matching(len(records)), RULES)).failed:
             passes += 1
             assert all(each.finished or each.struck_on_purpose for each in records), records
     assert passes > 100
@@ -180,4 +181,4 @@ def test_a_pause_does_not_count_against_the_timeout(pause):
         step.advance()
         if event := member.next_event():
             step.note(0, event)
-    assert isinstance(step.verdict().causes[0], causes.Timeout)
+    assert isinstance(step.verdict().causes[0], hangs.Timeout)

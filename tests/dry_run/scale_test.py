@@ -3,15 +3,15 @@
 import pickle
 import tracemalloc
 
-from disttest._dry_run.messages import Mark, Program, Trace
+from disttest._dry_run.messages import Program, Trace
 from disttest._dry_run.schedules import Schedules
-from disttest._dry_run.verdict import judge_played
+from disttest._dry_run.verdict import judge_replayed
 from disttest._evidence import tables
 from disttest._evidence.records import RankRecord, Rules
 from disttest._protocol import events
 from disttest._report import page
-from disttest._report.descriptions import headline
 from disttest._trace.calls import Call, Family, Group, Site
+from disttest._trace.journal import Entry, encode
 
 WIDTH = 8
 CALL = Call("all_reduce", Family.ALL_REDUCE, None, Site("train.py", 7), counts=(4,))
@@ -19,8 +19,9 @@ CALL = Call("all_reduce", Family.ALL_REDUCE, None, Site("train.py", 7), counts=(
 
 def program(groups):
     """One blocking call on each of those groups."""
-    calls = (((Mark.CALL, 0, group, 0), (Mark.WAIT, 2 * at)) for at, group in enumerate(groups))
-    return pickle.dumps(Program((CALL,), tuple(entry for pair in calls for entry in pair)))
+    calls = (((Entry.ISSUED, group), (Entry.WAITED, 2 * at)) for at, group in enumerate(groups))
+    entries = [encode(*entry) for pair in calls for entry in pair]
+    return pickle.dumps(Program(entries, {group: (CALL, group, 0) for group in groups}))
 
 
 def judged(size, steps, odd_rank=None):
@@ -34,18 +35,18 @@ def judged(size, steps, odd_rank=None):
         own = odd if rank == odd_rank else usual
         schedules.add(rank, Trace(own, (columns[rank % WIDTH], row), (None,), pickle.dumps(()), ()))
     records = [RankRecord(rank, finished=events.Finished()) for rank in range(size)]
-    return judge_played(records, {}, {}, schedules, Rules(is_dry_run=True), lambda: None)[0]
+    return judge_replayed(records, {}, {}, schedules, Rules(is_dry_run=True), lambda: None)[0]
 
 
 def test_one_rank_of_the_largest_world_is_found():
     verdict = judged(16_384, steps=1, odd_rank=9_999)
-    assert headline(verdict.causes[0], verdict).startswith("rank 9999: Deadlock: finished, with")
+    assert verdict.headline.startswith("rank 9999: Deadlock: finished, with")
     assert len(tables.render(verdict.rows)) == 4
     assert len(page.section("test", verdict, "")) < 5_000
 
 
 def test_memory_does_not_grow_with_the_calls_that_ranks_share(monkeypatch):
-    monkeypatch.setattr("disttest._dry_run.play._CALLS_KEPT", 0)
+    monkeypatch.setattr("disttest._dry_run.replay._CALLS_KEPT", 0)
 
     def peak(steps):
         tracemalloc.start()

@@ -12,9 +12,9 @@ import types
 import pytest
 import torch
 
-from disttest._platform import torch_private
 from disttest._platform.gpu import leases, placement
 from disttest._testing import cuda_leaks
+from disttest._torch import cuda as torch_cuda
 from tests.support.runs import PATIENCE, run_disttest, user_environment
 
 CONFTEST = """
@@ -177,7 +177,7 @@ def test_counting_mig_slices_before_the_fork_does_not_start_the_driver(monkeypat
     monkeypatch.setattr(torch.cuda, "_is_compiled", lambda: True)
     monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: started.append(1) or 9, False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b")
-    with torch_private.cuda_forbidden(RuntimeError):
+    with torch_cuda.forbidden(RuntimeError):
         assert (torch.cuda.device_count(), torch.cuda.is_available(), started) == (2, True, [])
     assert torch._C._cuda_getDeviceCount() == 9
 
@@ -188,7 +188,7 @@ def test_counting_mig_slices_before_the_fork_does_not_start_the_driver(monkeypat
 def test_beside_nccl_only_growth_that_lasts_is_a_leak(monkeypatch, readings, leaks):
     values = itertools.chain(readings, itertools.repeat(readings[-1]))
     monkeypatch.setattr(cuda_leaks, "_allocated_bytes", lambda: [next(values)])
-    monkeypatch.setattr(torch_private, "await_nccl_watchdogs", lambda: True)
+    monkeypatch.setattr(torch_cuda, "await_nccl_watchdogs", lambda: True)
     outcome = pytest.raises(AssertionError, match="8 bytes") if leaks else contextlib.nullcontext()
     with outcome, cuda_leaks.no_cuda_leaks("test"):
         pass

@@ -2,11 +2,12 @@
 
 import pytest
 
+from disttest._checks import notable
 from disttest._diagnosis import deadlock
 from disttest._diagnosis.judge import judge
+from disttest._evidence.evidence import Evidence
 from disttest._evidence.records import Deadlocked, RankRecord, Rules
 from disttest._protocol import events
-from disttest._report.descriptions import headline
 from disttest._trace.calls import Call, Family, Group, Site
 from disttest._trace.history import CallHistory
 from disttest._trace.journal import Entry, Journal, create_memory
@@ -29,8 +30,8 @@ def transfer(operation, peer):
 
 def first_line(*programs, draining=(), finished=(), stalled_for=3):
     """Each program lists calls, and numbers for waits on earlier entries. None if no deadlock."""
-    history = CallHistory(len(programs))
-    records = []
+    history = CallHistory(len(programs), notable)
+    records, journals = [], []
     for rank, program in enumerate(programs):
         journal = Journal(create_memory())
         for number, step in enumerate(program):
@@ -39,8 +40,12 @@ def first_line(*programs, draining=(), finished=(), stalled_for=3):
                 journal.append(Entry.ISSUED, number)
             else:
                 journal.append(Entry.WAITED, step)
-        history.read(rank, journal)
-        on_host = [at for at, step in enumerate(program) if getattr(step, "on_stream", 1) is False]
+        journals.append(journal)
+        on_host = [
+            at
+            for at, step in enumerate(program)
+            if isinstance(step, Call) and not step.rules.on_stream
+        ]
         activity = events.Activity.DRAINS_GPU if rank in draining else events.Activity.RUNNING
         main = events.ThreadView(activity, stalled_for=stalled_for)
         for at in on_host[:1]:
@@ -51,10 +56,10 @@ def first_line(*programs, draining=(), finished=(), stalled_for=3):
         )
         result = events.Finished() if rank in finished else None
         records.append(RankRecord(rank, finished=result, reply=now, earlier_reply=before))
-    if not deadlock.is_deadlock(records, history.matching(), RULES):
+    history.read(journals)
+    if not deadlock.is_deadlock(Evidence(records, history.matching(), RULES)):
         return None
-    verdict = judge(records, history.matching(), RULES, Deadlocked())
-    return headline(verdict.causes[0], verdict)
+    return judge(Evidence(records, history.matching(), RULES, Deadlocked())).headline
 
 
 def test_a_rank_finishes_while_the_stream_of_another_waits():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 import sys
 import weakref
 import zlib
@@ -13,18 +12,19 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
 
-from disttest._config.backend_names import DRY_RUN
-from disttest._dry_run.messages import Limitation, Mark
-from disttest._dry_run.rank.handles import Handles
+from disttest._backends import DRY_RUN
+from disttest._dry_run.messages import Limitation
+from disttest._dry_run.rank.handles import DryHandles
 from disttest._dry_run.rank.local_journal import LocalJournal
 from disttest._dry_run.rank.received import Received, dense_parts
 from disttest._observer import accesses
 from disttest._observer.call_table import CallTable
 from disttest._observer.interceptors import Invocation, Proceed
 from disttest._observer.memory import tensors_in
-from disttest._platform import frames, torch_backends, torch_dry_run, torch_private
+from disttest._platform import frames
+from disttest._torch import fakes, groups, hooks, source_files
+from disttest._torch.dispatcher import Operator, flat_tensors
 from disttest._trace.calls import Call, Family, Group
 from disttest._trace.journal import Entry
 from disttest.errors import (
@@ -51,7 +51,7 @@ class FakeBackend:
     """The last interceptor. It notes what each call would wait for, and what it would receive."""
 
     def __init__(
-        self, journal: LocalJournal, call_table: CallTable, handles: Handles, received: Received
+        self, journal: LocalJournal, call_table: CallTable, handles: DryHandles, received: Received
     ) -> None:
         self.records_joins = False
         self._journal = journal
@@ -61,12 +61,9 @@ class FakeBackend:
         self._timeouts = weakref.WeakKeyDictionary[dist.ProcessGroup, float]()
         """Of each group that is on this backend."""
 
-    def install(self) -> bool:
-        torch_dry_run.deny_coalescing()
-        return bool(
-            torch_dry_run.register_fake(DRY_RUN)
-            and torch_dry_run.replace_backends(DRY_RUN, self._note_group)
-        )
+    def install(self) -> None:
+        fakes.register_fake(DRY_RUN.name)
+        fakes.replace_backends(DRY_RUN.name, self._note_group)
 
     def intercept(self, proceed: Proceed, invocation: Invocation) -> Any:
         call, operator, group = invocation.known.call, invocation.operator, invocation.group
@@ -76,29 +73,23 @@ class FakeBackend:
             raise ProcessGroupNotFound(None, None)
         if call.group is None:
             self._journal.give_up(Limitation.SAME_RANKS, call.operation)
-        if operator is None:  # Nothing is known of a direct call's arguments.
-            outputs = [] if call.family == Family.SEND else list(tensors_in(invocation.args[0]))
-            result = work = proceed(invocation)
-        else:
-            used = accesses.of_collective(call, invocation.args, dist.get_rank())
-            outputs = [tensor for tensor, is_written in used if is_written]
-            if call.family == Family.ALL_REDUCE:  # These may be sparse.
-                outputs = list(dense_parts(invocation.args[0]))
-            result, work = self._complete(proceed, invocation, operator)
+        used = accesses.of_collective(call, invocation.args, dist.get_rank())
+        outputs = [tensor for tensor, is_written in used if is_written]
+        if call.family == Family.ALL_REDUCE:  # These may be sparse.
+            outputs = list(dense_parts(invocation.args[0]))
+        result = self._complete(proceed, invocation, operator)
         position = invocation.position or 0
         self._receive(call, invocation.args, outputs, position)
         waited_for = list(tensors_in(invocation.args[0])) if call.is_functional else ()
-        self._handles.follow(position, call, work, waited_for, self._timeouts[group])
+        self._handles.note_call(position, call, waited_for, self._timeouts[group])
         return result
 
-    def _complete(
-        self, proceed: Proceed, invocation: Invocation, operator: torch_private.Operator
-    ) -> tuple[Any, object]:
-        """Returns what the operator should, and the handle in that."""
+    def _complete(self, proceed: Proceed, invocation: Invocation, operator: Operator) -> Any:
+        """Returns what the operator, or the backend's method, should."""
         call, args = invocation.known.call, invocation.args
         _check(call, operator.name, args, invocation.group)
         if call.family == Family.MONITORED_BARRIER:
-            return None, None
+            return None
         if operator.name in _NOT_FOR_THE_FAKE:
             # That is the true result in a group of one, and what DDP expects of its peers.
             gets_own = invocation.group.size() == 1 or call.waited_unseen
@@ -106,9 +97,11 @@ class FakeBackend:
         else:
             proceed(invocation)
         # The fake group's own handle has a future without a value.
-        work = torch_backends.finished_work(tree_leaves(args[0]))
+        work = groups.finished_work(flat_tensors(args[0]))
         invocation.work_of = lambda _: work
-        return (args[0], work.boxed()) if operator.returns_outputs else work.boxed(), work
+        if invocation.is_direct:
+            return work
+        return (args[0], work.boxed()) if operator.returns_outputs else work.boxed()
 
     def _receive(
         self, call: Call, args: tuple[Any, ...], outputs: Sequence[torch.Tensor], position: int
@@ -118,7 +111,7 @@ class FakeBackend:
                 self._received.mark(outputs, source)
             return
         callers = _torchs_callers()
-        if not callers.keys().isdisjoint(torch_dry_run.PIPELINE_VOTE_FUNCTIONS):
+        if any(row.name in callers for row in hooks.PIPELINE_VOTES):
             # A stage that votes against ends the dry run, so all others can suppose that none does.
             for vote in outputs:
                 vote.fill_(1)
@@ -127,7 +120,7 @@ class FakeBackend:
         elif _is_bookkeeping(call, callers):
             if call.family == Family.BROADCAST:
                 checksum = zlib.crc32(str(args[0][0].tolist()).encode())
-                if torch_dry_run.DDP_VERIFYING_FUNCTION in callers:
+                if hooks.DDP_VERIFIER.name in callers:
                     call = dataclasses.replace(call, model_checksum=checksum)
                 else:
                     call = dataclasses.replace(call, bucket_checksum=checksum)
@@ -136,26 +129,25 @@ class FakeBackend:
             if call.family in (Family.RECV, Family.SCATTER):
                 _fill(outputs)
             self._received.mark(outputs, call)
-            path = torch_private.C10D_FILE
+            path = source_files.C10D
             if by := [name for name, at in callers.items() if "object" in name and at == path]:
-                self._journal.append(Mark.WAIT, position)
+                self._journal.append(Entry.WAITED, position)
                 self._journal.give_up(Limitation.OBJECT, by[-1], call)
 
-    def _note_group(self, made: torch_dry_run.MadeGroup) -> None:
+    def _note_group(self, group: dist.ProcessGroup, made: groups.NewGroup) -> None:
         """The members of a new group wait for each other, to connect."""
-        timeout = made.timeout.total_seconds() if made.timeout else math.inf
-        self._timeouts[made.group] = timeout
+        self._timeouts[group] = made.timeout
         if not self.records_joins:
             return
-        members = made.members or tuple(range(made.group.size()))
+        members = made.members or tuple(range(group.size()))
         operation = "new_group" if made.members else "init_process_group"
-        if not self._call_table.is_launchers_world(None if made.members else made.group):
+        if not self._call_table.is_launchers_world(None if made.members else group):
             self._journal.give_up(Limitation.SAME_RANKS, operation)
-        group = Group(made.group.group_name, members, DRY_RUN, is_default=not made.members)
-        call = Call(operation, Family.NEW_GROUP, group)
+        queue = Group(group.group_name, members, DRY_RUN.name, is_default=not made.members)
+        call = Call(operation, Family.NEW_GROUP, queue)
         number = self._call_table.enter(call, sys._getframe().f_back).number
         position = self._journal.append(Entry.ISSUED, number)
-        self._handles.follow(position, call, None, (), timeout)
+        self._handles.note_call(position, call, (), made.timeout)
 
 
 def _torchs_callers() -> dict[str, str]:
@@ -165,15 +157,15 @@ def _torchs_callers() -> dict[str, str]:
     return {
         code.co_name: code.co_filename
         for code in codes
-        if torch_private.is_distributed(code.co_filename)
-        or torch_private.may_wait_natively(code.co_filename)
+        if source_files.is_distributed(code.co_filename)
+        or source_files.may_wait_natively(code.co_filename)
     }
 
 
 def _is_bookkeeping(call: Call, callers: dict[str, str]) -> bool:
     """DDP compares shapes and orders its buckets by these. Each rank keeps its own numbers."""
-    is_state = not callers.keys().isdisjoint(torch_dry_run.DDP_STATE_FUNCTIONS)
-    is_ddps = call.waited_unseen and any(map(torch_dry_run.may_be_ddps, callers.values()))
+    is_state = any(row.name in callers for row in hooks.DDP_STATE_SENDERS)
+    is_ddps = call.waited_unseen and any(map(source_files.calls_ddp, callers.values()))
     return is_ddps and call.dtype in ("int32", "int64") and not is_state
 
 

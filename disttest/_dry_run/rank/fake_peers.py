@@ -11,15 +11,16 @@ import torch.distributed as dist
 from disttest._config.process_context import World
 from disttest._dry_run.messages import Limitation
 from disttest._dry_run.rank.backend import FakeBackend
-from disttest._dry_run.rank.handles import Handles
+from disttest._dry_run.rank.handles import DryHandles
 from disttest._dry_run.rank.local_journal import LocalJournal
 from disttest._dry_run.rank.received import Received
 from disttest._dry_run.rank.shapes import Shapes
 from disttest._dry_run.rank.shared_state import FakeStores, Folders
-from disttest._observer.fsdp_modules import FsdpModules
 from disttest._observer.observer import Observer
-from disttest._platform import torch_backends, torch_dry_run
 from disttest._protocol import commands, events
+from disttest._protocol.events import Observation
+from disttest._torch import hooks, training
+from disttest._torch.hook import Feature
 
 __tracebackhide__ = True
 
@@ -38,26 +39,30 @@ class FakePeers:
         self.journal = LocalJournal(send)
         self._order = order
         self._send = send
+        self._handles = DryHandles(self.journal)
         self._shapes = Shapes()
         self._stores = FakeStores(self.journal)
+
+    def observer(self) -> Observer:
+        return Observer(self._order, self._handles, self._send, self.journal.describe)
 
     def start(self, start: commands.Start, observer: Observer) -> dist.ProcessGroup | None:
         """Returns the default group, if the harness is to make one."""
         os.environ.update(_VARIABLES)
         dist.set_debug_level(dist.DebugLevel.OFF)  # DETAIL would connect the ranks, through gloo.
-        handles, values = Handles(self.journal), Received(self.journal)
-        backend = FakeBackend(self.journal, observer.call_table, handles, values)
-        observer.install()
+        needs = (Feature.DRY_RUN, Observation.CALLS, Observation.WAITS, Observation.GROUPS)
+        hooks.require(*needs, Observation.TENSOR_USES)
+        for row in (hooks.MAKE_GROUP, hooks.CREATE_STORE, hooks.FINISHED_WORK, *hooks.STORE_WAITS):
+            row.require()
+        values = Received(self.journal)
+        backend = FakeBackend(self.journal, observer.call_table, self._handles, values)
+        observer.install(start.sanitizes, moves_data=False)
         observer.append(backend.intercept)
-        observer.find_caller = torch_dry_run.past_dispatch_modes
         observer.groups.divert = self.journal.note_new_group
-        done = [backend.install(), handles.install(), self._stores.install(), values.install()]
-        if not all(done) or not observer.recorder.follows_handles:
-            self.journal.give_up(Limitation.HOOKS)
-        self._shapes.install()
-        torch_backends.allow_bfloat16_hooks(lambda _: True)
-        if start.sanitizes and (modules := FsdpModules()).install():
-            observer.call_table.subject_of = modules.subject_of
+        for part in (backend, self._stores, values, self._shapes):
+            part.install()
+        training.allow_bfloat16_hooks(lambda _: True)
+        hooks.require(*needs)
         if start.torch_backend is not None:
             rank, size, store = self._order.place.rank, self._order.size, self._stores.stand_in()
             dist.init_process_group(_APPARENT_BACKEND, store=store, rank=rank, world_size=size)

@@ -9,14 +9,14 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 import pytest
 
 from disttest._config import process_context
 from disttest._dry_run.messages import ForkServerReady, ForkServerSettings
 from disttest._dry_run.rank import shapes
+from disttest._dry_run.rank.fake_peers import FakePeers
 from disttest._dry_run.rank.warm_up import warm_up
 from disttest._platform import ownership, processes
 from disttest._platform.imports import variables
@@ -26,6 +26,7 @@ from disttest._protocol.channel import Channel
 from disttest._rank.collection import LazyCollection
 from disttest._rank.options import RankOptions
 from disttest._rank.process import RankEnvironment
+from disttest._rank.session import RankSession
 from disttest._rank.startup import RankStartup
 
 # A short test then ends before the first collection of garbage.
@@ -33,35 +34,19 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _OWN_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"})
 
 
-class Rank(Protocol):
-    """What a fork server needs of a rank's session."""
-
-    def pytest_runtestloop(self, session: pytest.Session) -> bool: ...
-
-    def leave(self, code: int) -> NoReturn: ...
-
-
-MakeRank = Callable[[RankStartup, pytest.Config, LazyCollection | None], Rank]
-
-
 class ForkServer:
     """The plugin that forks ranks: after pytest's start-up if they can share that, else before."""
 
     def __init__(
-        self,
-        startup: RankStartup,
-        settings: ForkServerSettings,
-        config: pytest.Config,
-        make_rank: MakeRank,
+        self, startup: RankStartup, settings: ForkServerSettings, config: pytest.Config
     ) -> None:
         self._startup = startup
         self._settings = settings
-        self._make_rank = make_rank
-        self._rank: Rank | None = None
+        self._rank: RankSession | None = None
         self._process = RankEnvironment(order := startup.order)
         INHERITED.never_start_over()
         if not settings.shares_start_up:
-            self._rank = make_rank(self._serve(), config, None)
+            self._rank = RankSession(self._serve(), config, None, FakePeers)
             return
         self._start_up = _StartUp()
         self._collection = LazyCollection(order.absl_flags, order.files.folder / "absl")
@@ -81,7 +66,7 @@ class ForkServer:
             self._process.leave(0)
         startup = self._serve()
         session.config.pluginmanager.unregister(name=process_context.RANK_PLUGIN)
-        self._rank = self._make_rank(startup, session.config, self._collection)
+        self._rank = RankSession(startup, session.config, self._collection, FakePeers)
         return self._rank.pytest_runtestloop(session)
 
     def _serve(self) -> RankStartup:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import pickle
 import sys
@@ -12,11 +13,11 @@ from typing import Any, NoReturn, TypeVar
 
 import pytest
 
-from disttest._dry_run.messages import Limitation, Mark, NewGroup, Program, Trace, Undecided
+from disttest._dry_run.messages import Limitation, NewGroup, Program, Trace, Undecided
 from disttest._platform import frames
 from disttest._protocol import events
 from disttest._trace.calls import Call, Family, Group
-from disttest._trace.journal import Entry, Journal
+from disttest._trace.journal import Entry, Journal, encode
 
 __tracebackhide__ = True
 
@@ -24,7 +25,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 class LocalJournal(Journal):
-    """The journal of a rank that runs alone. Nobody reads it meanwhile, so it is no ring."""
+    """The journal of a rank that runs alone. It is sent whole, at the end."""
 
     def __init__(self, send: Callable[[object], None]) -> None:
         self._send = send
@@ -55,6 +56,10 @@ class LocalJournal(Journal):
         self._calls[~position] = call
         self._entries[position] = (Entry.ISSUED, ~position)
 
+    def loosen(self, position: int) -> None:
+        """Says of the wait at that position that the rank may be able to go on without the call."""
+        self._entries[position] = (Entry.MAY_WAIT, self._entries[position][1])
+
     def note_new_group(self, listed: tuple[int, ...], world: int, caller: FrameType | None) -> None:
         """A large mesh has thousands, and the same on every rank, so they are kept apart."""
         if (key := tuple(frames.chain_key(caller))) not in self._new_group_lines:
@@ -64,16 +69,16 @@ class LocalJournal(Journal):
             call = Call("new_group", Family.NEW_GROUP, None, site, chain=chain)
             self._new_group_lines[key] = call, codes
         with self._lock:
-            if self._entries.get(self.length - 1, (None,))[0] != Mark.NEW_GROUPS:
-                self.append(Mark.NEW_GROUPS, len(self._new_group_runs))
+            if self._entries.get(self.length - 1, (None,))[0] != Entry.NEW_GROUPS:
+                self.append(Entry.NEW_GROUPS, len(self._new_group_runs))
                 self._new_group_runs.append(0)
             self._new_group_runs[-1] += 1
             self._new_groups.append(NewGroup(self._new_group_lines[key][0], listed, world))
 
-    def give_up(self, need: Limitation, by: str = "", source: Call | None = None) -> NoReturn:
+    def give_up(self, limitation: Limitation, by: str = "", source: Call | None = None) -> NoReturn:
         """Leaves the test. Whatever the rank does from here on counts for nothing."""
         if not self._is_sent:
-            self._send(Undecided(need, frames.site_of(sys._getframe()), by, source))
+            self._send(Undecided(limitation, frames.site_of(sys._getframe()), by, source))
             self.send()
         pytest.skip("a dry run cannot go on from here", allow_module_level=True)
 
@@ -84,32 +89,17 @@ class LocalJournal(Journal):
                 self._send(self._packed())
 
     def _packed(self) -> Trace:
-        templates: dict[Call, int] = {}
-        groups: dict[Group, int] = {}
+        groups: dict[Group | None, int] = {}
         peers: dict[int | None, int] = {}
-        calls: dict[int, tuple[int, ...]] = {}
-        entries: list[tuple[int, ...]] = []
-        nothing = (int(Mark.NOTHING),)
-        for position in range(self.length):
-            kind, value = self._entries.get(position, (Mark.NOTHING, 0))
-            if kind == Entry.ISSUED and value not in calls:
-                call = self._calls[value]
-                calls[value] = nothing
-                if call.group is not None:  # Or it is on a fake group of the test's own.
-                    calls[value] = (
-                        int(Mark.CALL),
-                        _index(templates, call.on_any_group()),
-                        _index(groups, call.group),
-                        _index(peers, call.peer),
-                    )
-            elif kind == Entry.REFUSED:
-                entries[value] = nothing
-            is_ours = kind >= Mark.CALL
-            entries.append(
-                calls[value] if kind == Entry.ISSUED else (int(kind), value) if is_ours else nothing
-            )
+        # Another thread may have taken a position, and not yet filled it.
+        entries = [self._entries.get(at, (Entry.BATCH, 0)) for at in range(self.length)]
+        numbers = dict.fromkeys(value for kind, value in entries if kind == Entry.ISSUED)
+        calls = {
+            number: (call.on_any_group(), _index(groups, call.group), _index(peers, call.peer))
+            for number, call in zip(numbers, map(self._calls.__getitem__, numbers), strict=True)
+        }
         return Trace(
-            _pickled(Program(tuple(templates), tuple(entries))),
+            _pickled(Program(array.array("q", itertools.starmap(encode, entries)), calls)),
             tuple(groups),
             tuple(peers),
             _pickled(tuple(self._new_groups)),

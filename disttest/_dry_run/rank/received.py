@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from disttest._dry_run.messages import Limitation
 from disttest._dry_run.rank.local_journal import LocalJournal
 from disttest._dry_run.rank.unknown import UnknownValue
 from disttest._observer import accesses
 from disttest._observer.memory import PLAIN_TENSORS, tensors_in
-from disttest._observer.tensor_uses import UncompiledMode
-from disttest._platform import torch_dry_run, torch_training
+from disttest._observer.tensor_uses import in_each_new_thread
+from disttest._torch import dispatcher, fakes, hooks
+from disttest._torch.dispatcher import UncompiledMode, next_kernel
 from disttest._trace.calls import Call
 
 __tracebackhide__ = True
@@ -30,8 +29,6 @@ _REVEALING_TAGS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_sha
 _MASKING = frozenset({"index", "masked_select"})
 _OVERWRITING = frozenset({"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"})
 _ERRORS_OF_VALUES = (RuntimeError, IndexError, ValueError)
-# These can read a tensor's memory without any operator that a mode would see.
-_CONVERSIONS = ("__bool__", "__int__", "__float__", "__complex__", "__index__", "numpy")
 
 
 class _Effect(NamedTuple):
@@ -62,21 +59,13 @@ class Received(UncompiledMode):
         self._thread = _Thread()
         self._has_any = False
 
-    def install(self) -> bool:
-        """For good, in this thread and in those that start later."""
-
-        def enter_new_thread(*_: object) -> None:
-            sys.setprofile(None)
-            torch_training.set_bottom_mode(self, True)
-
-        threading.setprofile(enter_new_thread)
-        torch_training.set_bottom_mode(self, True)
-        for name in _CONVERSIONS:
-            self._patch(name, lambda value, give_up: give_up())
-        for name in ("item", "tolist"):
-            self._patch(name, _unknown)
-        self._patch("__repr__", lambda text, give_up: text)
-        return torch_training.can_watch_operators()
+    def install(self) -> None:
+        """Turns it on for good, in this thread and in those that start later."""
+        in_each_new_thread(lambda: self.switch(True))
+        self.switch(True)
+        # These can read a tensor's memory without any operator that a mode would see.
+        for row in (*hooks.CONVERSIONS, *hooks.DIRECT_READERS):
+            row.wrap(functools.partial(self._reading, row.name))
 
     def mark(self, tensors: Iterable[torch.Tensor], source: Call) -> None:
         """The call has written to them."""
@@ -100,7 +89,7 @@ class Received(UncompiledMode):
         if self._has_any:
             source = self.source_of(_given(effect_of(func).reads, args, kwargs))
         try:
-            result = func(*args, **kwargs)
+            result = next_kernel(func, types, args)(*args, **kwargs)
         except Exception as error:
             may_be_of_values = source is not None and isinstance(error, _ERRORS_OF_VALUES)
             if may_be_of_values and not _fails_without_values(func, args, kwargs):
@@ -131,8 +120,8 @@ class Received(UncompiledMode):
         for tensor in dense_parts((result, _given(effect.writes, args, kwargs))):
             self._sources[tensor.untyped_storage()] = source
 
-    def _patch(self, name: str, if_unknown: Callable[[Any, Any], Any]) -> None:
-        original, thread = getattr(torch.Tensor, name), self._thread
+    def _reading(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        if_unknown, thread = _IF_UNKNOWN.get(name, lambda value, give_up: give_up()), self._thread
 
         def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             if thread.may_read or not self._has_any:
@@ -148,8 +137,7 @@ class Received(UncompiledMode):
             by = name.strip("_")
             return if_unknown(value, lambda: self._journal.give_up(Limitation.VALUE, by, source))
 
-        read.__name__ = name
-        setattr(torch.Tensor, name, read)
+        return read
 
 
 def dense_parts(argument: object) -> Iterator[torch.Tensor]:
@@ -157,7 +145,7 @@ def dense_parts(argument: object) -> Iterator[torch.Tensor]:
     if isinstance(argument, list | tuple):
         for each in argument:
             yield from dense_parts(each)
-    elif type(argument) in PLAIN_TENSORS and (values := torch_dry_run.sparse_values(argument)):
+    elif type(argument) in PLAIN_TENSORS and (values := fakes.sparse_values(argument)):
         yield from values
     else:
         yield from tensors_in(argument)
@@ -165,11 +153,11 @@ def dense_parts(argument: object) -> Iterator[torch.Tensor]:
 
 @functools.cache
 def effect_of(operator: Any) -> _Effect:
-    name = operator.__name__.partition(".")[0]
+    name = accesses.name_of(operator)
     uses = () if getattr(operator, "namespace", "") == "c10d" else accesses.uses_of(operator)
     is_replaced = name in _OVERWRITING
     # An operator such as `to` or `reshape` may return a view, but also a copy.
-    arguments = (torch_training.tensor_arguments(operator) or ("", ()))[1]
+    arguments = dispatcher.tensor_arguments(operator)
     viewed = [accesses.Use(at, each, False, False) for at, each, _, is_view in arguments if is_view]
     tags = getattr(operator, "tags", ())
     return _Effect(
@@ -196,8 +184,7 @@ def _fails_without_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> b
         # A second try with a DTensor might issue its collectives again.
         return all(each.dtype.is_floating_point for each in dense_parts(args))
     try:
-        args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to("meta"), (args, kwargs))
-        operator(*args, **kwargs)
+        operator(*_on_meta(args), **{name: _on_meta(each) for name, each in kwargs.items()})
     except NotImplementedError:
         return False
     except Exception:
@@ -205,7 +192,25 @@ def _fails_without_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> b
     return False
 
 
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_on_meta, value))
+    return value.to("meta") if isinstance(value, torch.Tensor) else value
+
+
 def _unknown(value: Any, give_up: Any) -> Any:
     if isinstance(value, list):
         return [_unknown(each, give_up) for each in value]
     return UnknownValue(type(value), give_up)
+
+
+def _as_it_is(value: Any, give_up: Any) -> Any:
+    return value
+
+
+_IF_UNKNOWN = {
+    "item": _unknown,
+    "tolist": _unknown,
+    "__repr__": _as_it_is,
+    "__reduce_ex__": _as_it_is,
+}

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from disttest._dry_run.messages import InferredShapes
-from disttest._platform import torch_dry_run
+from disttest._torch import fakes
 
 _PLAIN = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.memory_format)
 _inherited: dict[str, object] = {}
@@ -30,7 +30,7 @@ class Shapes:
         self._learnt: dict[str, object] = {}
 
     def install(self) -> None:
-        torch_dry_run.wrap_shape_inference(self._remembering)
+        fakes.wrap_shape_inference(self._remembering)
 
     def learnt(self) -> InferredShapes | None:
         """Only the first ranks pass them on."""
@@ -39,7 +39,7 @@ class Shapes:
 
     def _remembering(self, original: Callable[[Any, Any], object]) -> Callable[[Any, Any], object]:
         def infer(propagator: object, schema: object) -> object:
-            question = torch_dry_run.shape_question(schema)
+            question = fakes.shape_question(schema)
             if question is None or not _is_plain(question):
                 return original(propagator, schema)
             if (key := repr(question)) in _inherited:

@@ -12,12 +12,10 @@ import torch.distributed as dist
 
 from disttest._dry_run.messages import Limitation
 from disttest._dry_run.rank.local_journal import LocalJournal
-from disttest._platform import torch_dry_run, torch_private
+from disttest._torch import groups, hooks
 
 __tracebackhide__ = True
 
-_STORE_READERS = ("get", "wait", "multi_get", "add", "check", "compare_set", "num_keys")
-_NEWER_STORE_READERS = ("queue_pop", "queue_len", "list_keys")
 _LISTINGS = ("os.listdir", "os.scandir")
 # These look for a name only in order to make it.
 _MAKERS = frozenset({"makedirs", "_mkstemp_inner", "realpath", "_joinrealpath"})
@@ -30,13 +28,11 @@ class FakeStores:
         self._journal = journal
         self._stand_ins: list[dist.Store] = []
 
-    def install(self) -> bool:
-        wrap = torch_private.wrap_method
-        for name in _NEWER_STORE_READERS:
-            wrap("Store", name, self._reading)
-        done = [wrap("Store", name, self._reading) for name in _STORE_READERS]
-        connecting = wrap("TCPStore", "__init__", self._connecting)
-        return all([*done, connecting, torch_dry_run.replace_rendezvous(self.stand_in)])
+    def install(self) -> None:
+        for row in (*hooks.STORE_WAITS, *hooks.STORE_READS, hooks.LIST_KEYS):
+            row.wrap(self._reading)
+        hooks.TCP_STORE.wrap(self._connecting)
+        hooks.CREATE_STORE.set(lambda *args, **kwargs: self.stand_in())
 
     def stand_in(self) -> dist.Store:
         self._stand_ins.append(store := dist.HashStore())
@@ -44,7 +40,7 @@ class FakeStores:
 
     def _reading(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def read(store: dist.Store, *args: Any, **kwargs: Any) -> Any:
-            inner = torch_private.innermost_store(store)
+            inner = groups.innermost_store(store)
             if not isinstance(inner, dist.HashStore) or inner in self._stand_ins:
                 self._journal.give_up(Limitation.STORE, f"store.{sys._getframe().f_code.co_name}")
             return original(store, *args, **kwargs)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from disttest._dry_run.rank.received import effect_of
 from disttest._observer.tensor_uses import EveryOperator
-from disttest._platform import torch_dry_run
+from disttest._torch import fakes
 
 _BACKEND = "disttest_warm_up"
 # No mesh of a test's can be equal to one with these names.
@@ -20,7 +20,7 @@ _OUTER, _INNER = "disttest's outer", "disttest's inner"
 
 def warm_up() -> None:
     """Takes a step with a small sharded model, if the tests use DTensor. It may fail."""
-    if "torch.distributed.tensor" not in sys.modules or not torch_dry_run.register_fake(_BACKEND):
+    if "torch.distributed.tensor" not in sys.modules or not fakes.register_fake(_BACKEND):
         return
     hook = sys.excepthook
     with warnings.catch_warnings(), contextlib.suppress(Exception):
@@ -32,9 +32,8 @@ def warm_up() -> None:
                 _step()
         finally:
             dist.destroy_process_group()
-    torch_dry_run.forget_sharding_decisions()
-    torch_dry_run.spare_stack_traces()
-    torch_dry_run.share_empty_chunks()
+    fakes.forget_sharding_decisions()
+    fakes.spare_work_in_dtensor()
     sys.excepthook = hook
 
 

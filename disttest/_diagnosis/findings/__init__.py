@@ -1,1 +1,0 @@
-"""The functions that find each kind of cause in the records of a step."""
