@@ -1,25 +1,22 @@
-"""Gathers a CI run's JUnit files and counts them.
-
-results.py collect FOLDER          copies in the files that Bazel's events, FOLDER/*.json, name
-results.py count FOLDER [STEP...]  prints the totals, given the steps that failed
-"""
+"""results.py FOLDER: prints the totals of the CI run whose results are there."""
 
 import json
-import shutil
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 from xml.etree import ElementTree
 
 
-def collect(folder: Path) -> None:
-    """Copies, since bazel-testlogs also holds older results and later steps write there."""
-    lines = [line for log in folder.glob("*.json") for line in log.read_text("utf-8").splitlines()]
-    for number, line in enumerate(lines):
-        for output in json.loads(line).get("testResult", {}).get("testActionOutput", []):
-            if output["name"] == "test.xml":
-                shutil.copyfile(unquote(urlparse(output["uri"]).path), folder / f"{number}.xml")
+def junit_files(folder: Path) -> Iterator[Path]:
+    """Bazel's are those that its events name, since bazel-testlogs also holds older ones."""
+    yield from folder.glob("*.xml")
+    for log in folder.glob("*.json"):
+        for line in log.read_text("utf-8").splitlines():
+            for output in json.loads(line).get("testResult", {}).get("testActionOutput", []):
+                if output["name"] == "test.xml":
+                    yield Path(unquote(urlparse(output["uri"]).path))
 
 
 def outcome(case: ElementTree.Element) -> str:
@@ -29,12 +26,10 @@ def outcome(case: ElementTree.Element) -> str:
     return "skipped" if "skipped" in children else "passed"
 
 
-def count(folder: Path, failed_steps: list[str]) -> int:
-    totals = Counter(
-        outcome(case)
-        for path in folder.glob("*.xml")
-        for case in ElementTree.parse(path).iter("testcase")
-    )
+def count(folder: Path) -> int:
+    cases = (c for path in junit_files(folder) for c in ElementTree.parse(path).iter("testcase"))
+    totals = Counter(map(outcome, cases))
+    failed_steps = sorted(path.stem for path in folder.glob("*.failed"))
     if failed_steps:
         print("Failed steps:", ", ".join(failed_steps))
     # A step can fail outside any test case, and the last line must not read as a pass then.
@@ -44,5 +39,4 @@ def count(folder: Path, failed_steps: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    command, folder, *steps = sys.argv[1:]
-    sys.exit(collect(Path(folder)) if command == "collect" else count(Path(folder), steps))
+    sys.exit(count(Path(sys.argv[1])))

@@ -4,12 +4,14 @@ load("@rules_python//python:defs.bzl", "py_test")
 
 _MAIN = "//tests:pytest_main.py"
 
-# These are in //tests:slow instead of //..., which must stay under ten minutes on two cores.
+# These are in //tests:slow instead of //..., which must stay under six minutes on two cores.
 SLOW_TESTS = [
     "//tests/adoption:daily_work_test",
     "//tests/adoption:plain_pytest_test",
     "//tests/adoption:torch_cases_test",
     "//tests/conformance:planted_faults_test",
+    "//tests/conformance:sanitized_test",
+    "//tests/diagnosis:hooks_test",
     "//tests/diagnosis:sanitize_test",
     "//tests/diagnosis:threads_test",
     "//tests/gpu:placement_test",

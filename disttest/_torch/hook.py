@@ -122,9 +122,12 @@ class Hook:
         try:
             return function(*args, **kwargs)
         except _API_CHANGED as error:
-            if self.problem is None and not (self.since and torch.__version__ < self.since):
+            if not (self.since and torch.__version__ < self.since):
                 name, cause = self.target.replace(":", "."), str(error).partition("\n")[0]
-                self.problem = f"cannot use {name} in torch {torch.__version__} ({cause})"
+                own = f"cannot use {name} in torch {torch.__version__} ({cause})"
+                # An error that passes through several rows is the innermost one's.
+                innermost = vars(error).setdefault("hook_problem", own)
+                self.problem = self.problem or innermost
             raise
 
 

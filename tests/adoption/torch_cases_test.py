@@ -60,6 +60,11 @@ def test_failures_name_the_rank_and_the_line(run, test, kind):
     assert marked_line(SCENARIO, test) in run[test].first_line
 
 
+def test_a_case_that_never_starts_its_ranks_fails(run):
+    assert run["test_never_runs"].outcome == "failed"
+    assert "_spawn_processes" in run["test_never_runs"].text
+
+
 def test_the_usual_exit_of_a_failed_rank_is_no_second_failure(run):
     assert "ProcessFailure" not in run["test_raises"].text
 

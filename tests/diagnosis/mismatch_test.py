@@ -61,27 +61,17 @@ def test_what_torch_lets_through_fails_the_test_that_did_it(run, test, start):
 
 
 def test_what_is_legal_passes(run):
-    legal = {name: case for name, case in run.cases.items() if name.startswith("test_legal")}
-    assert len(legal) == 21
-    assert {name: case.text for name, case in legal.items() if case.outcome != "passed"} == {}
+    assert run.not_passed("test_legal") == {}
 
 
 def test_doubtful_calls_get_one_warning_each(run):
-    assert run.output.count("CollectiveWarning") == 2, run.output
+    assert run.output.count("CollectiveWarning") == 3, run.output
+    assert "all_reduce pairs up calls from different lines" in run.output
     assert "one element count in several shapes: rank 1 float32 [3, 2]" in run.output
     assert "the test never waited for this all_reduce" in run.output
 
 
-@pytest.mark.parametrize(
-    ("option", "conftest"),
-    [
-        ("--no-diagnosis", ""),
-        ("-q", "import torch\ndel torch._C._dispatch_keyset_full_after"),
-    ],
-    ids=["turned off", "private API missing"],
-)
-def test_without_the_observer_tests_still_run_and_fail(tmp_path, option, conftest):
-    (tmp_path / "conftest.py").write_text(conftest)
+def test_without_the_observer_tests_still_run_and_fail(tmp_path):
     (tmp_path / "blind_test.py").write_text(
         """
 import torch, torch.distributed as dist
@@ -89,9 +79,7 @@ def test_passes(): dist.all_reduce(torch.ones(1))
 def test_aborts(world): dist.all_reduce(torch.ones(800 if world.rank else 4))
 """
     )
-    run = run_disttest(option, cwd=tmp_path)
-    notice = "checks were off in 2 of the tests: this torch does not let disttest watch any coll"
-    assert (notice in run.output) is bool(conftest)
+    run = run_disttest("--no-diagnosis", cwd=tmp_path)
     assert run["test_passes"].outcome == "passed"
     assert run["test_aborts"].first_line.startswith("rank 0: TensorShapeMismatch")
     assert "was sent more bytes than its tensor holds" in run["test_aborts"].first_line
@@ -112,22 +100,6 @@ def test_ranks_in_different_calls_are_not_told_to_pad(run):
     assert "pad" not in apart.text.partition("What to try:")[2]
     assert "different paths" not in together.text
     assert "pad" in together.text.partition("What to try:")[2]
-
-
-def test_an_operator_that_is_not_known_is_named(tmp_path):
-    (tmp_path / "conftest.py").write_text(
-        'import torch\nLIBRARY = torch.library.Library("c10d", "FRAGMENT")\n'
-        'LIBRARY.define("all_shuffle_(Tensor tensor) -> ()")\n'
-    )
-    (tmp_path / "new_test.py").write_text("def test_passes(): pass")
-    run = run_disttest(cwd=tmp_path, env={"TEST_WARNINGS_OUTPUT_FILE": tmp_path / "warnings"})
-    assert run.code == 0
-    assert run.output.count("disttest does not know c10d's all_shuffle_") == 1
-    assert "all_shuffle_" in (tmp_path / "warnings").read_text()
-
-
-def test_every_check_is_on_with_this_torch(run):
-    assert "checks were off" not in run.output
 
 
 DOUBTFUL = """

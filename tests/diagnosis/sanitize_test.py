@@ -1,10 +1,12 @@
 """What --sanitize and --seed-per-rank find, and what they must leave alone."""
 
+import argparse
 import runpy
 from pathlib import Path
 
 import pytest
 
+from disttest._config.options import Options
 from tests.support.runs import ROOT, marked_line, run_disttest
 
 SCENARIO = Path(__file__).parent / "scenarios" / "sanitized.py"
@@ -42,35 +44,31 @@ def test_a_diverged_replica_is_named_with_its_step_and_rank(run, test, rank, wor
     assert f"{marked_line(SCENARIO, 'train', 'step')}: {words}" in line
 
 
-def test_two_lines_in_opposite_orders_fail(run):
-    case = run["test_bug_opposite_orders"]
-    assert case.first_line.startswith("rank 1: InvalidArgument")
-    assert f"{marked_line(SCENARIO, 'share_count', 'count')} before " in case.first_line
-    assert f"{marked_line(SCENARIO, 'share_loss', 'loss')}, and ranks 0, 2" in case.first_line
-    assert "Rerun: disttest --world-size=3 --sanitize" in case.text
-
-
 def test_a_wait_for_a_key_is_still_a_deadlock(run):
     assert run["test_bug_key_is_never_set"].first_line.startswith("rank 1: Deadlock")
 
 
-def test_ranks_that_gather_different_modules_fail(run):
-    line = run["test_bug_different_experts"].first_line
-    assert line.startswith("rank 2: InvalidArgument")
-    assert line.endswith("is for right here, but for left on ranks 0-1")
+@pytest.mark.parametrize("test", ["weights_changed_by_hand", "rate_of_its_own_under_join"])
+def test_weights_that_no_step_shows_are_compared_at_the_end(run, test):
+    line = run[f"test_bug_{test}"].first_line
+    assert line.startswith("rank 2: ReplicaMismatch"), run.output
+    assert f"{marked_line(SCENARIO, f'test_bug_{test}')}: weight differs" in line
 
 
-def test_a_reduction_from_different_lines_is_only_a_warning(run):
-    assert run["test_doubt_different_lines"].outcome == "passed"
-    assert run.output.count("CollectiveWarning: ") == 1
-    assert "CollectiveWarning: all_reduce pairs up calls from different lines" in run.output
+@pytest.mark.parametrize("test", ["step_under_no_sync_with_a_logged_loss", "then_a_caught_error"])
+def test_a_later_call_does_not_excuse_a_diverged_replica(run, test):
+    assert ": ReplicaMismatch at " in run[f"test_bug_{test}"].first_line
+    assert "Rerun: disttest --world-size=3 --sanitize" in run[f"test_bug_{test}"].text
+
+
+def test_replicas_that_a_hook_of_the_users_keeps_apart_are_not_checked(run):
+    line = run["test_unknown_own_hook_that_keeps_gradients_apart"].first_line
+    assert ": NotChecked at " in line and "comm hook" in line
 
 
 def test_legal_training_passes(run):
-    legal = {name: case for name, case in run.cases.items() if name.startswith("test_legal")}
-    assert len(legal) == 19
-    assert {name: case.text for name, case in legal.items() if case.outcome != "passed"} == {}
-    assert "checks were off" not in run.output
+    assert run.not_passed("test_legal") == {}
+    assert "CollectiveWarning" not in run.output
 
 
 def test_generated_bugs_fail_and_their_twins_pass(tmp_path):
@@ -115,6 +113,26 @@ def test_the_seed_picks_the_rank_that_is_held_back_for_half_a_second_at_most(see
     assert readings("--sanitize", "--seed=1235")["test_pauses"]["held_back"] == "[1]"
 
 
-def test_the_checks_cannot_be_asked_for_without_the_observer():
-    run = run_disttest(SEEDS, "--sanitize", "--no-diagnosis")
-    assert (run.code, "leave out --no-diagnosis" in run.output) == (4, True)
+@pytest.mark.parametrize(
+    ("options", "value", "words"),
+    [
+        (["--sanitize", "--no-diagnosis"], "", "--sanitize needs to watch the collectives"),
+        (["--no-diagnosis"], "Yes", "DISTTEST_SANITIZE needs to watch the collectives"),
+        ([], "ture", "DISTTEST_SANITIZE"),
+    ],
+)
+def test_the_option_and_the_variable_meet_the_same_refusals(options, value, words):
+    run = run_disttest(SEEDS, *options, env={"DISTTEST_SANITIZE": value})
+    assert (run.code, words in run.output) == (4, True), run.output
+
+
+@pytest.mark.parametrize(
+    ("value", "is_on"),
+    [
+        *((value, True) for value in ("1", "true", "True", "YES", "on", " 1 ")),
+        *((value, False) for value in ("", "0", "false", "No", "OFF")),
+    ],
+)
+def test_spellings_of_the_variable(monkeypatch, value, is_on):
+    monkeypatch.setenv("DISTTEST_SANITIZE", value)
+    assert Options.read(argparse.Namespace()).sanitize is is_on

@@ -1,5 +1,6 @@
 """Races and wrong layouts fail every run, and the legal programs that look like them do not."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -41,10 +42,24 @@ def test_a_race_names_the_ranks_and_the_line(races, test, ranks, words):
     assert words in rest
 
 
+@pytest.mark.parametrize(
+    "test",
+    [
+        *("started_by", "read_in_a_thread", "after_a_callback", "callback_uses_another_call"),
+        *("collected_but_not_waited", "dropped_future", "later_hook_of_a_backward_pass"),
+        *("index_into_the_part_in_flight", "oldest_of_many_calls", "then_a_caught_error"),
+    ],
+)
+def test_a_race_is_seen_however_the_call_and_the_use_are_made(races, test):
+    reports = races.not_passed(f"test_bug_{test}")
+    assert reports.keys() == {name for name in races.cases if f"test_bug_{test}" in name}
+    for report in reports.values():
+        place, _, _ = report.partition(marked_line(RACES, f"test_bug_{test}"))
+        assert re.fullmatch(r"ranks 0-1: BufferRace at \S*", place), report
+
+
 def test_what_only_looks_like_a_race_passes(races):
-    legal = {name: case for name, case in races.cases.items() if name.startswith("test_legal")}
-    assert len(legal) == 23
-    assert {name: case.text for name, case in legal.items() if case.outcome != "passed"} == {}
+    assert races.not_passed("test_legal") == {}
 
 
 def test_a_layout_is_blamed_exactly_when_the_backend_gives_wrong_data():

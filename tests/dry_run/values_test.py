@@ -40,12 +40,22 @@ def test_need_is_named_with_its_line(run, test, words):
     assert_not_judged(run, VALUES, test, words)
 
 
+def test_order_of_a_threads_calls_is_not_judged(run):
+    assert_not_judged(run, VALUES, "test_needs_a_thread_to_send", "thread", is_marked=False)
+
+
+def test_run_that_could_judge_no_test_does_not_pass():
+    run = run_disttest(VALUES, "--backend=dry_run", "-k", "test_needs_sum")
+    assert set(run.outcomes.values()) == {"skipped"}
+    assert run.code == 1, run.output
+
+
 def test_logging_and_own_values_need_nothing(run):
     assert_all_pass(run)
 
 
 def test_end_of_the_run_counts_them(run):
-    assert "disttest: dry_run could not judge 14 of the tests" in run.output
+    assert "disttest: dry_run could not judge 15 of the tests" in run.output
 
 
 def test_test_that_no_other_backend_would_run_is_an_error(run):

@@ -25,7 +25,7 @@ def test_correct_code_passes(request, mode):
     legal = {name: case for name, case in run.cases.items() if name.startswith("test_legal")}
     assert len(legal) == 3, run.output
     assert {name: case.text for name, case in legal.items() if case.outcome != "passed"} == {}
-    assert "checks were off" not in run.output
+    assert "NotChecked" not in run.output
     assert "CollectiveWarning" not in run.output
 
 

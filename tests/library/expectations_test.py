@@ -47,6 +47,16 @@ def load(tmp_path, monkeypatch):
     return load
 
 
+@pytest.mark.parametrize(
+    ("value", "error"), [("0", RuntimeError), ("false", RuntimeError), ("ture", ValueError)]
+)
+def test_only_a_true_value_of_the_variable_accepts(load, tmp_path, monkeypatch, value, error):
+    monkeypatch.setenv("EXPECTTEST_ACCEPT", value)
+    with pytest.raises(error, match="EXPECTTEST_ACCEPT"):
+        load("pass").assertExpected("new")
+    assert not (tmp_path / "expect").exists()
+
+
 def test_an_expect_file_from_missing_to_accepted_to_changed(load, tmp_path, monkeypatch):
     case = load("pass")
     with pytest.raises(RuntimeError, match=r"(?s)does not exist.*größe.*--accept"):

@@ -40,7 +40,7 @@ def test_reports_name_the_nodes(run, report_dir):
     assert deadlock.first_line.startswith("rank 3 on node 1: Deadlock")
     assert "ranks 0-2  nodes 0-1  waiting" in deadlock.text
     (page,) = report_dir.glob("*/report.html")
-    assert "node 1</th></tr><tr><th>rank 2</th>" in page.read_text()
+    assert "node 1</th></tr><tr><th>rank 2</th>" in page.read_text().replace("\n", "")
     assert "on node 1: MissedFault" in run["test_bug_kill_node_never_strikes"].first_line
 
 

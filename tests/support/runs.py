@@ -22,6 +22,7 @@ class Case:
     message: str = ""
     text: str = ""
     properties: dict = dataclasses.field(default_factory=dict)
+    classname: str = ""
 
     @property
     def first_line(self):
@@ -46,6 +47,12 @@ class Run:
     def outcomes(self):
         return {name: case.outcome for name, case in self.cases.items()}
 
+    def not_passed(self, prefix):
+        """The reports of the cases whose names start so, and that did not pass."""
+        cases = {name: case for name, case in self.cases.items() if name.startswith(prefix)}
+        assert cases, self.output
+        return {name: case.text for name, case in cases.items() if case.outcome != "passed"}
+
 
 def read_junit(path):
     """Cases by name. A name that an earlier class has too is keyed `Class.name`."""
@@ -57,9 +64,9 @@ def read_junit(path):
                 outcome = "xfailed" if child.get("type") == "pytest.xfail" else outcome
                 case = Case(outcome, child.get("message", ""), child.text or "")
         case.properties = {p.get("name"): p.get("value") for p in element.iter("property")}
-        name = element.get("name", "")
+        name, case.classname = element.get("name", ""), element.get("classname", "")
         if name in cases:
-            name = f"{element.get('classname').rpartition('.')[2]}.{name}"
+            name = f"{case.classname.rpartition('.')[2]}.{name}"
         cases[name] = case
     return cases
 

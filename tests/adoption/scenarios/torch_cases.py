@@ -195,3 +195,10 @@ class Plain(TestCase):
 
     def test_fails_on_one_of_our_ranks(self):
         self.assertEqual(os.environ.get("RANK", "0"), "0")
+
+
+class ForgetsToSpawn(harness.MultiProcessTestCase):
+    world_size = 2
+
+    def test_never_runs(self):
+        raise AssertionError

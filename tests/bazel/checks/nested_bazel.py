@@ -108,8 +108,9 @@ def bazel_in(workspace, scratch, flags=()):
 @functools.cache
 def locked_repositories():
     """The interpreter and the packages that the checkout's own Bazel has fetched."""
-    output_base = subprocess.check_output([WRAPPER, "info", "output_base"], cwd=ROOT, text=True)
-    return [path.parent for path in Path(output_base.strip()).glob("external/locked_*/BUILD.bazel")]
+    subprocess.run([ROOT / ".ci" / "environment"], check=True)
+    external = (ROOT / "build" / "ci" / "external").resolve()
+    return [path.parent for path in external.glob("locked_*/BUILD.bazel")]
 
 
 def bazel_in_this_workspace(scratch, flags=()):

@@ -52,6 +52,12 @@ def test_editing_the_readme_reruns_only_the_test_that_reads_it(bazel):
     assert found == ["//tests/adoption:manual_test"], run.output
 
 
+def test_the_config_for_sanitize_reaches_the_launcher(bazel):
+    target = f"//{PACKAGE}:flagged_gloo_w2"
+    run = bazel("test", "--config=sanitize", target, "--test_arg=--mode=it's bad")
+    assert "--test_arg=--sanitize" in rerun_arguments(run), run.output
+
+
 def test_the_rerun_line_repeats_each_test_arg_and_fails_again(bazel):
     target, given = f"//{PACKAGE}:flagged_gloo_w2", ["--test_arg=--mode=it's bad", "--test_arg=-v"]
     arguments = rerun_arguments(bazel("test", target, *given))

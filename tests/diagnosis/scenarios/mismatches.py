@@ -141,13 +141,6 @@ def test_leaves_a_functional_collective(world):
         functional.all_reduce(torch.ones(1), "sum", dist.group.WORLD)  # here
 
 
-@pytest.mark.distributed(init=False)
-def test_legal_ranks_in_another_order(world):
-    store = f"file://{world.tmp_path}/store"
-    dist.init_process_group("gloo", store, rank=world.size - 1 - world.rank, world_size=world.size)
-    dist.barrier()
-
-
 def test_peer_outside_the_world(world):
     if world.rank == 1:
         dist.send(torch.ones(1), dst=7)  # here

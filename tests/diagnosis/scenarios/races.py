@@ -1,6 +1,9 @@
 """Uses of buffers in flight. `test_bug_*` must fail, and `test_legal_*` must pass."""
 
+import queue
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -78,6 +81,137 @@ def test_bug_wait_for_the_other_call():
     second.wait()
 
 
+STARTS = {
+    "group": lambda x: dist.group.WORLD.allreduce([x]),
+    "group_with_one_tensor": lambda x: dist.group.WORLD.allreduce(x),
+    "backend": lambda x: dist.group.WORLD._get_backend(torch.device("cpu")).allreduce([x]),
+    "thread": lambda x: _in_new_thread(lambda: dist.all_reduce(x, async_op=True)),
+}
+POOL = ThreadPoolExecutor(1)
+POOL.submit(int)  # Its thread is older than any call.
+
+
+def _in_new_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def _in_old_thread(function):
+    return POOL.submit(function).result()
+
+
+THREADS = {"new": _in_new_thread, "old": _in_old_thread}
+
+
+@pytest.mark.parametrize("start", STARTS)
+def test_bug_started_by(start):
+    work = STARTS[start](x := torch.ones(4))
+    x.div_(2)  # here
+    work.wait()
+
+
+@pytest.mark.parametrize("start", STARTS)
+def test_legal_started_by(start):
+    STARTS[start](x := torch.ones(4)).wait()
+    assert x.div_(2).tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("thread", THREADS)
+def test_bug_read_in_a_thread(thread):
+    work = dist.all_reduce(loss := torch.ones(1), async_op=True)
+    THREADS[thread](lambda: loss.item())  # here
+    work.wait()
+
+
+@pytest.mark.parametrize("thread", THREADS)
+def test_legal_read_in_a_thread_that_has_waited(thread):
+    work = dist.all_reduce(loss := torch.ones(1), async_op=True)
+    assert THREADS[thread](lambda: work.wait() and loss.item()) == 2
+
+
+def test_bug_after_a_callback():
+    x = torch.ones(4)
+    future = dist.all_reduce(x, async_op=True).get_future().then(lambda done: done.value()[0] / 2)
+    time.sleep(0.2)  # By now the callback has most likely run, but nothing has told this thread.
+    x.add_(1)  # here
+    future.wait()
+
+
+def test_legal_callback_that_hands_the_tensor_on():
+    results, work = queue.Queue(), dist.all_reduce(torch.ones(4), async_op=True)
+    work.get_future().then(lambda done: results.put(done.value()[0].div_(2)))
+    assert results.get().tolist() == [1] * 4
+
+
+def test_bug_callback_uses_another_call():
+    x, y = torch.ones(4), torch.ones(4)
+    first, second = dist.all_reduce(x, async_op=True), dist.all_reduce(y, async_op=True)
+    first.get_future().then(lambda _: x.add_(y)).wait()  # here
+    second.wait()
+
+
+def test_bug_collected_but_not_waited():
+    x = torch.ones(4)
+    both = torch.futures.collect_all([dist.all_reduce(x, async_op=True).get_future()])
+    x.sum()  # here
+    both.wait()
+
+
+def test_bug_dropped_future():
+    x = torch.ones(4)
+    dist.all_reduce(x, async_op=True).get_future()
+    x.sum()  # here
+    dist.barrier()
+
+
+def _backward_with_hooks(on_output, on_input):
+    x = torch.ones(4, requires_grad=True)
+    y = x * 2
+    y.register_hook(on_output)
+    x.register_hook(on_input)
+    y.sum().backward()
+
+
+def test_bug_later_hook_of_a_backward_pass():
+    norm, works = torch.ones(1), []
+    _backward_with_hooks(
+        lambda _: works.append(dist.all_reduce(norm, async_op=True)),
+        lambda gradient: gradient / norm,  # here
+    )
+    works[0].wait()
+
+
+def test_legal_later_hook_that_waits():
+    norm, works = torch.ones(1), []
+    _backward_with_hooks(
+        lambda _: works.append(dist.all_reduce(norm, async_op=True)),
+        lambda gradient: works[0].wait() and gradient / norm,
+    )
+
+
+def test_bug_index_into_the_part_in_flight():
+    grid = torch.ones(4, 4)
+    work = dist.all_reduce(grid[3], async_op=True)
+    grid[torch.tensor([1, 3])]  # here
+    work.wait()
+
+
+def test_bug_oldest_of_many_calls():
+    flat = torch.ones(300)
+    works = [dist.all_reduce(each, async_op=True) for each in flat.split(1)]
+    flat[:1].zero_()  # here
+    for work in works:
+        work.wait()
+
+
+def test_bug_then_a_caught_error(world):
+    work = dist.all_reduce(x := torch.ones(4), async_op=True)
+    x.sum()  # here
+    work.wait()
+    with pytest.raises((ValueError, RuntimeError)):
+        dist.all_gather([torch.ones(1)], torch.ones(1))
+
+
 @pytest.mark.distributed(check_collectives=False)
 def test_legal_with_the_checks_off():
     x = torch.ones(4)
@@ -119,6 +253,7 @@ COMPLETIONS = {
     "future": lambda work: work.get_future().wait(),
     "then": lambda work: work.get_future().then(lambda done: done.value()[0].mul_(1)).wait(),
     "wait_all": lambda work: torch.futures.wait_all([work.get_future()]),
+    "collect_all": lambda work: torch.futures.collect_all([work.get_future()]).wait(),
     "barrier": lambda work: dist.barrier(),
 }
 

@@ -68,67 +68,62 @@ def test_bug_hybrid_sharding_with_a_rate_of_its_own(world):
     train(model, torch.optim.SGD(model.parameters(), lr=0.2 if world.rank == 1 else 0.1))
 
 
-def share_loss():
-    dist.all_reduce(torch.ones(1))  # loss
+def test_bug_weights_changed_by_hand(world):
+    model = DistributedDataParallel(nn.Linear(6, 6, bias=False))  # here
+    model(batch()).sum().backward()
+    model.module.weight.data -= (0.2 if world.rank == 2 else 0.1) * model.module.weight.grad
 
 
-def share_count():
-    dist.all_reduce(torch.ones(1))  # count
+def test_bug_rate_of_its_own_under_join(world):
+    model = DistributedDataParallel(nn.Linear(6, 6, bias=False))  # here
+    with Join([model]):
+        train(model, steps=1 + world.rank)
+    if world.rank == 2:
+        model.module.weight.data.mul_(2)
 
 
-def test_bug_opposite_orders(world):
-    if world.rank == 1:
-        share_count()
-        share_loss()
-    else:
-        share_loss()
-        share_count()
+def test_bug_step_under_no_sync_with_a_logged_loss():
+    model = DistributedDataParallel(nn.Linear(6, 6, bias=False))
+    with model.no_sync():
+        train(model)
+    dist.all_reduce(torch.ones(1))
 
 
-class Experts(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.left, self.right = fully_shard(nn.Linear(6, 6)), fully_shard(nn.Linear(6, 6))
-
-    def forward(self, x):
-        return (self.left if dist.get_rank() < 2 else self.right)(x)
+def test_bug_then_a_caught_error(world):
+    test_bug_one_rank_changes_a_gradient(world)
+    with pytest.raises((ValueError, RuntimeError)):
+        dist.all_gather([torch.ones(1)], torch.ones(1))
 
 
-def test_bug_different_experts():
-    fully_shard(Experts())(batch()).sum().backward()
+def with_own_hook(reduces):
+    def hook(_, bucket):
+        if reduces:
+            dist.all_reduce(bucket.buffer())
+        (done := torch.futures.Future()).set_result(bucket.buffer())
+        return done
+
+    model = DistributedDataParallel(network())
+    model.register_comm_hook(None, hook)
+    return model
 
 
-def test_doubt_different_lines(world):
-    if world.rank == 0:
-        share_count()
-    else:
-        share_loss()
+def test_unknown_own_hook_that_keeps_gradients_apart():
+    train(with_own_hook(reduces=False))
+
+
+def test_legal_own_hook_that_reduces():
+    train(with_own_hook(reduces=True))
+
+
+def test_legal_weights_changed_by_hand():
+    model = DistributedDataParallel(nn.Linear(6, 6, bias=False))
+    model(batch()).sum().backward()
+    model.module.weight.data -= 0.1 * model.module.weight.grad
 
 
 @pytest.mark.distributed(sanitize=False)
 def test_legal_since_the_marker_wins(world):
-    test_bug_opposite_orders(world)
-
-
-def test_legal_ranks_take_turns_to_have_no_data(world):
-    def share(has_data):
-        if has_data:
-            dist.all_gather([torch.empty(1) for _ in range(3)], torch.ones(1))
-        else:
-            dist.all_gather([torch.empty(1) for _ in range(3)], torch.zeros(1))
-
-    share(world.rank == 0)
-    share(world.rank != 0)
-
-
-def test_legal_roots_on_lines_of_their_own(world):
-    for root in range(world.size):
-        if world.rank == root:
-            dist.broadcast(torch.ones(1), root)
-            dist.reduce(torch.ones(1), root)
-        else:
-            dist.broadcast(torch.empty(1), root)
-            dist.reduce(torch.zeros(1), root)
+    test_bug_one_rank_changes_a_gradient(world)
 
 
 def test_legal_accumulation_and_batch_norm():

@@ -6,6 +6,7 @@ import datetime
 import json
 import logging
 import math
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -123,6 +124,25 @@ def test_needs_value_on_one_rank_under_xfail(world):
 @pytest.mark.distributed(backend="dry_run")
 def test_is_for_dry_runs_alone(world):
     assert total()[0] == 4
+
+
+def test_needs_a_thread_to_send(world):
+    if world.rank == 0:
+        sender = threading.Timer(0.2, dist.send, [torch.ones(1), 1])
+        sender.start()
+        dist.barrier()
+        sender.join()
+    else:
+        dist.recv(torch.ones(1), 0)
+        dist.barrier()
+
+
+def test_legal_profiler_counts_each_call_once():
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+    for _ in range(3):
+        with torch.profiler.profile() as profile:
+            model(torch.ones(4, 8)).sum().backward()
+    assert [each.name for each in profile.events()].count("c10d::allreduce_") == 1
 
 
 def test_legal_logging(world):
