@@ -47,7 +47,7 @@ OPERATORS = [
     *_rows("torch:ops.c10d.", "reduce_scatter_ _reduce_scatter_base_ alltoall_", _CALLS),
     *_rows("torch:ops.c10d.", "reduce_scatter_tensor_coalesced_ alltoall_base_", _CALLS),
     *_rows("torch:ops.c10d.", "barrier monitored_barrier_ send recv_ recv_any_source_", _CALLS),
-    _row("torch:ops.c10d.gather_into_tensor_", _CALLS, since="2.16"),
+    _row("torch:ops.c10d.gather_into_tensor_", _CALLS, since="2.14"),
 ]
 BACKEND_METHODS = [
     *_rows(f"{_NATIVE}Backend.", "allreduce allreduce_coalesced broadcast reduce", _CALLS),
@@ -142,7 +142,7 @@ FAKE_BATCHES = _row(f"{_NATIVE}FakeProcessGroup.supports_coalescing", _DRY)
 CHECK_NOT_SELF, GLOBAL_RANK = _rows(_C10D, "_check_not_self_rank get_global_rank", _DRY)
 FUNCTIONAL_WAIT = _row("torch:ops._c10d_functional.wait_tensor", _DRY)
 STORE_READS = _rows(f"{_NATIVE}Store.", "add check compare_set num_keys queue_pop queue_len", _DRY)
-LIST_KEYS = _row(f"{_NATIVE}Store.list_keys", _DRY, since="2.12")
+LIST_KEYS = _row(f"{_NATIVE}Store.list_keys", _DRY)
 TCP_STORE = _row(f"{_NATIVE}TCPStore.__init__", _DRY)
 CONVERSIONS = _rows("torch:Tensor.", "__bool__ __int__ __float__ __complex__ __index__ item", _DRY)
 SPARSE_VALUES = _row("torch:Tensor._values", _DRY)

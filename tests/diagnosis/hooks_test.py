@@ -101,8 +101,8 @@ def test_this_torch_has_every_hook():
     # The tests of replicas and of FSDP2 use these on real instances.
     of_instances = (hooks.DDP_HOOKS, hooks.DDP_JOIN, hooks.FSDP_MODULE_NAME)
     rows = [row for row in hooks.TABLE if not FOR_GPUS.search(row.name) and row not in of_instances]
-    missing = [row for row in rows if not row.is_present() and row is not hooks.NCCL_ABORT]
-    assert [row.problem for row in missing if row.problem] == []
+    needed = [row for row in rows if not (row.is_late and row.needed_for is Feature.COMFORT)]
+    assert [row.problem for row in needed if not row.is_present() and row.problem] == []
 
 
 def test_no_other_file_names_a_private_part_of_torch():

@@ -46,8 +46,8 @@ def test_order_of_a_threads_calls_is_not_judged(run):
 
 def test_run_that_could_judge_no_test_does_not_pass():
     run = run_disttest(VALUES, "--backend=dry_run", "-k", "test_needs_sum")
-    assert set(run.outcomes.values()) == {"skipped"}
-    assert run.code == 1, run.output
+    assert (run["test_needs_sum"].outcome, run["dry_run"].outcome) == ("skipped", "error")
+    assert run.code == 1 and "this run checked nothing" in run.output
 
 
 def test_logging_and_own_values_need_nothing(run):
