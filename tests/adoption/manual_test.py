@@ -46,7 +46,7 @@ def test_every_option_and_marker_argument_is_described():
     assert [name for name in MARKER_ARGUMENTS if f"`{name}" not in writing] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_between_pages_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([\w./-]+\.md)?(?:#([\w-]+))?\)", page.read_text("utf-8")):
         titles = re.findall(
