@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from disttest._torch import dispatcher, hooks
-from disttest._torch.groups import NewGroup
+from disttest._torch.groups import GroupArguments
 
 
 @hooks.FAKE_GROUP.guard(False)
@@ -30,7 +30,7 @@ def register_fake(name: str) -> bool:
     return True
 
 
-def replace_backends(name: str, tell: Callable[[dist.ProcessGroup, NewGroup], None]) -> None:
+def replace_backends(name: str, tell: Callable[[dist.ProcessGroup, GroupArguments], None]) -> None:
     """Gives each new group that backend. `get_backend` still names the one that was asked for."""
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,7 +44,7 @@ def replace_backends(name: str, tell: Callable[[dist.ProcessGroup, NewGroup], No
             group, store = made = original(**given)
             if isinstance(group, dist.ProcessGroup):
                 hooks.LIVE_GROUPS.get()[group] = (asked, store)
-                tell(group, NewGroup.of(given))
+                tell(group, GroupArguments.of(given))
             return made
 
         return make

@@ -15,7 +15,7 @@ from disttest._config.environment import AGENT_STORE_VARIABLE, variables_set
 from disttest._torch import hooks, source_files
 
 
-class NewGroup(NamedTuple):
+class GroupArguments(NamedTuple):
     """The arguments with which torch makes a group."""
 
     name: str
@@ -25,7 +25,7 @@ class NewGroup(NamedTuple):
     timeout: float
 
     @classmethod
-    def of(cls, given: dict[str, Any]) -> NewGroup:
+    def of(cls, given: dict[str, Any]) -> GroupArguments:
         timeout = given["timeout"].total_seconds() if given.get("timeout") else math.inf
         members = tuple(given["global_ranks_in_group"])
         return cls(given["group_name"], members, given["group_size"], timeout)
@@ -94,14 +94,14 @@ def hidden(groups: Iterable[object]) -> Iterator[None]:
 
 
 @hooks.MAKE_GROUP.guard(None)
-def being_made(frame: FrameType) -> NewGroup | None:
+def being_made(frame: FrameType) -> GroupArguments | None:
     """The group that a thread with that innermost frame is making."""
     while frame.f_code is not hooks.MAKE_GROUP.value.__code__:
         # From torch 2.14 the backend is made by a function that this one calls.
         if frame.f_back is None or not source_files.is_distributed(frame.f_code.co_filename):
             return None
         frame = frame.f_back
-    return NewGroup.of(frame.f_locals)
+    return GroupArguments.of(frame.f_locals)
 
 
 @hooks.OPEN_BATCHES.guard(False)

@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable
 
 from disttest.errors import _kinds as kinds
-from disttest.errors._evidence import Evidence
 from disttest.errors._kinds import DistributedError
+from disttest.errors._symptoms import Symptoms
 
-_Builder = Callable[[Evidence], DistributedError]
+_Builder = Callable[[Symptoms], DistributedError]
 
 _RUNTIME = ("RuntimeError",)
 # torch raises these from Python, so one that was raised elsewhere is the program's own.
@@ -28,7 +28,7 @@ class _Rule:
     pattern: str
     build: _Builder
 
-    def applies(self, seen: Evidence) -> bool:
+    def applies(self, seen: Symptoms) -> bool:
         if self.classes == _CHECKS and seen.raised_outside_torch:
             return False
         return not seen.class_names.isdisjoint(self.classes) and bool(
@@ -36,11 +36,11 @@ class _Rule:
         )
 
 
-def _checkpoint(seen: Evidence) -> DistributedError:
+def _checkpoint(seen: Symptoms) -> DistributedError:
     return kinds.CheckpointError(seen.operation, seen.text.strip().rpartition("\n")[2])
 
 
-def _rank_out_of_bounds(seen: Evidence) -> DistributedError:
+def _rank_out_of_bounds(seen: Symptoms) -> DistributedError:
     return kinds.RankOutOfBounds(
         seen.number(r"root rank: (-?\d+)", r"Rank (-?\d+) is out", r"rank < size\. (-?\d+)"),
         seen.number(r"world_size=(\d+)", r"rank < size\. -?\d+ vs (\d+)"),
@@ -51,25 +51,25 @@ def _invalid(arg: str, expected: str) -> _Builder:
     return lambda seen: kinds.InvalidArgument(arg, seen.summary, expected)
 
 
-def _wrong_list_length(seen: Evidence) -> DistributedError:
+def _wrong_list_length(seen: Symptoms) -> DistributedError:
     length = seen.number(r"expected length (\d+)", r"list size should be (\d+)")
     expected = "one tensor for each member" if length is None else f"a list of {length} tensors"
     return kinds.InvalidArgument("tensor list", seen.summary, expected)
 
 
-def _wrong_type(seen: Evidence) -> DistributedError:
+def _wrong_type(seen: Symptoms) -> DistributedError:
     return kinds.InvalidArgument(seen.find(r"`(\w+)`"), seen.summary, seen.find(r"of type (\S+)"))
 
 
 def _shapes(expected: str | None, actual: str | None) -> _Builder:
-    def shape(seen: Evidence, pattern: str | None) -> list[int] | None:
+    def shape(seen: Symptoms, pattern: str | None) -> list[int] | None:
         found = None if pattern is None else seen.find(pattern)
         return None if found is None else [int(size) for size in re.findall(r"\d+", found)]
 
     return lambda seen: kinds.TensorShapeMismatch(shape(seen, expected), shape(seen, actual))
 
 
-def _timeout(seen: Evidence) -> DistributedError:
+def _timeout(seen: Symptoms) -> DistributedError:
     seconds: float | None = seen.number(r"after (\d+) seconds")
     if (milliseconds := seen.number(r"Timeout\(ms\)=(\d+)", r"(\d+) ?ms\b")) is not None:
         seconds = milliseconds / 1000 if milliseconds % 1000 else milliseconds // 1000
@@ -79,29 +79,29 @@ def _timeout(seen: Evidence) -> DistributedError:
     return kinds.OperationTimeout(operation, seconds)
 
 
-def _communication(seen: Evidence) -> DistributedError:
+def _communication(seen: Symptoms) -> DistributedError:
     # Gloo follows the cause with advice that the suggestions repeat.
     cause = seen.summary.partition(". This is typically caused")[0]
     return kinds.CommunicationError(seen.operation, cause)
 
 
-def _backend_not_built(seen: Evidence) -> DistributedError:
+def _backend_not_built(seen: Symptoms) -> DistributedError:
     backend = seen.find(r"have (\w+) built in")
     return kinds.FeatureNotAvailable(backend, f"a build of torch with {backend}")
 
 
-def _configuration(seen: Evidence) -> DistributedError:
+def _configuration(seen: Symptoms) -> DistributedError:
     return kinds.ConfigurationError(seen.summary)
 
 
-def _out_of_memory(seen: Evidence) -> DistributedError:
+def _out_of_memory(seen: Symptoms) -> DistributedError:
     requested = seen.number(r"allocate (\d+) bytes")
     if rounded := re.search(r"allocate (\d+\.\d+) (bytes|[KMG]iB)", seen.text):
         requested = round(float(rounded[1]) * _BYTES_PER_UNIT[rounded[2]])
     return kinds.MemoryAllocationFailed(requested, seen.find(r"(CPU)Allocator", r"(\w+) out of"))
 
 
-def _backend_fault(seen: Evidence) -> DistributedError:
+def _backend_fault(seen: Symptoms) -> DistributedError:
     return kinds.BackendError("nccl" if "NCCL" in seen.text else None, seen.summary)
 
 
@@ -182,12 +182,12 @@ _RULES = (
 
 
 def classify(exc: BaseException, dead_rank: int | None) -> DistributedError:
-    seen = Evidence.of(exc)
+    seen = Symptoms.of(exc)
     fallback = kinds.InternalError(seen.text or type(exc).__name__)
     if "ProcessExitedException" in seen.class_names:
         return kinds.ProcessFailure(getattr(exc, "error_index", None), "spawn", seen.summary)
     if "ProcessRaisedException" in seen.class_names:
-        seen = Evidence.of_traceback_text(seen.text) or seen
+        seen = Symptoms.of_traceback_text(seen.text) or seen
     error = next((rule.build(seen) for rule in _RULES if rule.applies(seen)), fallback)
     peer_lost = isinstance(error, kinds.CommunicationError) and re.search(_PEER_LOST, seen.text)
     if peer_lost and dead_rank is not None:

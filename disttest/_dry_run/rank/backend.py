@@ -134,7 +134,7 @@ class FakeBackend:
                 self._journal.append(Entry.WAITED, position)
                 self._journal.give_up(Limitation.OBJECT, by[-1], call)
 
-    def _note_group(self, group: dist.ProcessGroup, made: groups.NewGroup) -> None:
+    def _note_group(self, group: dist.ProcessGroup, made: groups.GroupArguments) -> None:
         """The members of a new group wait for each other, to connect."""
         self._timeouts[group] = made.timeout
         if not self.records_joins:

@@ -14,7 +14,7 @@ _SOURCE_LOCATION = re.compile(r"\[(enforce fail at )?[^\]\s]+\.(cc|cpp|h):\d+\] 
 
 
 @dataclasses.dataclass(frozen=True)
-class Evidence:
+class Symptoms:
     """The facts that an exception's kind is told from."""
 
     class_names: frozenset[str]
@@ -26,7 +26,7 @@ class Evidence:
     """False also where there is no traceback to tell."""
 
     @classmethod
-    def of(cls, exc: BaseException) -> Evidence:
+    def of(cls, exc: BaseException) -> Symptoms:
         calls = [
             (str(frame.f_globals.get("__name__")), frame.f_code.co_name)
             for frame, _ in traceback.walk_tb(exc.__traceback__)
@@ -46,7 +46,7 @@ class Evidence:
         )
 
     @classmethod
-    def of_traceback_text(cls, text: str) -> Evidence | None:
+    def of_traceback_text(cls, text: str) -> Symptoms | None:
         """For an exception that another process reported as a formatted traceback."""
         if not (match := _FORMATTED_EXCEPTION.match(text)):
             return None
