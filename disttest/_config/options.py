@@ -124,18 +124,34 @@ class Option:
     """The marker's argument that sets it for one test, or adds to it if it repeats."""
     variable: str | None = None
     """The environment variable that turns the switch on."""
+    negation: str | None = None
+    """The help for `no-NAME`, if the switch has that form too. With neither, its value is None."""
+    is_negated: bool = False
+
+    @property
+    def forms(self) -> list[Option]:
+        if self.negation is None:
+            return [self]
+        return [self, Option(f"no-{self.name}", self.negation, is_negated=True)]
+
+    @property
+    def attribute(self) -> str:
+        """Where pytest keeps its value."""
+        name = self.name.removeprefix("no-") if self.is_negated else self.name
+        return f"disttest_{name.replace('-', '_')}"
 
     @property
     def argparse_keywords(self) -> dict[str, Any]:
         if self.metavar is None:
-            return {"action": "store_true", "default": None, "help": self.help}
+            action = "store_false" if self.is_negated else "store_true"
+            return {"action": action, "dest": self.attribute, "default": None, "help": self.help}
         action = "extend" if self.repeats else "store"
         return {"action": action, "type": self.parse, "metavar": self.metavar, "help": self.help}
 
 
 def _option(name: str, help: str, *how: Any, default: Any = None, **more: Any) -> Any:
     option = Option(name, help, *how, **more)
-    default = () if option.repeats else default if option.metavar else False
+    default = () if option.repeats else default if option.metavar or option.negation else False
     return dataclasses.field(default=default, metadata={"option": option})
 
 
@@ -186,14 +202,15 @@ class Options:
         _whole_number(0, 2**32 - 1),
         default=DEFAULT_SEED,
     )
-    seed_per_rank: bool = _option(
+    seed_per_rank: bool | None = _option(
         "seed-per-rank",
-        "give each rank a seed of its own, derived from --seed",
+        "keep each rank's own seed even in TestCase.setUp, which otherwise seeds them alike",
+        negation="give all ranks --seed, and not each a seed of its own that is derived from it",
         marker=("seed_per_rank", _SWITCH),
     )
     sanitize: bool = _option(
         "sanitize",
-        "also look for diverged replicas, missing barriers and orders taken from a set",
+        "also look for diverged replicas and missing barriers",
         marker=("sanitize", _SWITCH),
         variable="DISTTEST_SANITIZE",
     )
@@ -236,7 +253,7 @@ class Options:
         given: dict[str, Any] = {}
         implied: dict[str, Any] = {}
         for field, option in _OPTIONS_BY_FIELD.items():
-            value = getattr(parsed, f"disttest_{option.name.replace('-', '_')}", None)
+            value = getattr(parsed, option.attribute, None)
             if value is not None:
                 given[field] = tuple(dict.fromkeys(value)) if option.repeats else value
             if option.variable and read_switch(option.variable):
@@ -282,7 +299,7 @@ class Options:
 _OPTIONS_BY_FIELD: dict[str, Option] = {
     each.name: each.metadata["option"] for each in dataclasses.fields(Options) if each.metadata
 }
-OPTIONS = tuple(_OPTIONS_BY_FIELD.values())
+OPTIONS = tuple(form for option in _OPTIONS_BY_FIELD.values() for form in option.forms)
 MARKER_ARGUMENTS = {
     # These select among the run's combinations, or have no option.
     "world_size": _SIZES,

@@ -37,6 +37,12 @@ from disttest._report.explanation import Explanation
 _When = Literal["setup", "call", "teardown"]
 _Outcome = Literal["passed", "failed", "skipped"]
 
+_UNSEEDED = (
+    "the ranks drew random numbers without seeding, and each has a seed of its own, as in a real "
+    "job. If they should agree, call torch.manual_seed (or NumPy's or random's seed) first, or "
+    "pass --no-seed-per-rank"
+)
+
 
 class Reporter:
     """The maker of pytest's reports from verdicts."""
@@ -134,7 +140,8 @@ class Reporter:
             isinstance(cause.error, errors.BackendError) for cause in verdict.causes
         )
         shortage = shared_memory_note(text + outputs) if uses_nccl and is_backend_fault else None
-        lines = [f"Note: {note}" for note in (*notes, shortage) if note]
+        draws = _UNSEEDED if any(record.drew_unseeded for record in verdict.records) else None
+        lines = [f"Note: {note}" for note in (*notes, shortage, draws) if note]
         try:
             folder = self.artifacts.save(item.nodeid, verdict, "\n".join([text, *lines]))
             lines.append(f"Logs: {self.shown(folder)}")

@@ -70,7 +70,8 @@ def _own_settings(item: pytest.Item, options: Options) -> Iterator[str]:
         if value is None or option.name in _OWN_LEFT_OUT:
             continue
         if option.metavar is None:
-            yield option.name
+            if value != option.is_negated:
+                yield option.name
             continue
         values = list(dict.fromkeys(value)) if isinstance(value, list) else [value]
         in_plan = getattr(plan and plan.spec, _FIELD_BY_OPTION.get(option.name, ""), None)

@@ -63,6 +63,7 @@ class RankRecord:
     planned: list[events.Fault] = dataclasses.field(default_factory=list)
     fired: list[events.Fault] = dataclasses.field(default_factory=list)
     observed: list[events.Observed] = dataclasses.field(default_factory=list)
+    drew_unseeded: bool = False
     is_undecided: bool = False
     """In a dry run, it is not known how it would go on."""
     reply: events.ProbeReply | None = None

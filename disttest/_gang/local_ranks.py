@@ -30,6 +30,7 @@ class RankOrders:
     """The host's own; None if it has all the ranks."""
     store: tuple[str, int] | None
     seed: int
+    seed_per_rank: bool
     absl_flags: tuple[str, ...]
     coverage: Mapping[str, Any] | None
     pytest_options: Mapping[str, Any]
@@ -137,6 +138,7 @@ class LocalRanks:
             variables=self._variables(place),
             inherits_variables=spec.torch_spawn is None,
             seed=orders.seed,
+            seed_per_rank=orders.seed_per_rank,
             absl_flags=orders.absl_flags,
             coverage=orders.coverage,
             pytest_options=orders.pytest_options,

@@ -110,6 +110,7 @@ class Pool:
             node=None,
             store=(store.address, store.port) if store else None,
             seed=self._options.seed,
+            seed_per_rank=self._options.seed_per_rank is not False,
             absl_flags=self._config.stash.get(ABSL_FLAGS, ()),
             coverage=rank_coverage.current_options(),
             pytest_options={

@@ -50,6 +50,8 @@ class StepRecords:
             self._note_reply(record, dataclasses.replace(event, time=now))
         elif isinstance(event, events.Observed):
             record.observed.append(event)
+        elif isinstance(event, events.UnseededDraws):
+            record.drew_unseeded = True
         elif self.is_closed:
             self._note_later(record, event)
         else:

@@ -43,6 +43,8 @@ class Fork:
     inherits_variables: bool
     """Whether `variables` adds to the zygote's environment rather than replaces it."""
     seed: int
+    seed_per_rank: bool
+    """For the import of test files. Each test says for itself."""
     absl_flags: tuple[str, ...]
     coverage: Mapping[str, Any] | None
     """The options of the controller's coverage measurement."""
@@ -118,7 +120,7 @@ class RunTest:
     check_collectives: bool
     xfail: Mapping[str, Any] | None
     """The arguments of a mark that a conftest put on this combination alone."""
-    seed_per_rank: bool
+    seed_per_rank: bool | None
 
 
 def nodes_folder_name(tmp_path: Path) -> str:

@@ -70,6 +70,11 @@ class Failing:
     """The first word of an exception, sent ahead of Raised, whose traceback takes a while."""
 
 
+@dataclasses.dataclass(frozen=True)
+class UnseededDraws:
+    """A rank's word that the test has drawn numbers from a seed that no other rank has."""
+
+
 class Origin(enum.Enum):
     """Where an exception came from."""
 

@@ -6,7 +6,7 @@ import inspect
 import traceback
 import unittest
 import warnings
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
@@ -31,12 +31,18 @@ class Outcomes:
     """The plugin that gathers what belongs in the Finished of the running step."""
 
     def __init__(
-        self, config: pytest.Config, link: Link, journal: Journal, debugger: Debugger
+        self,
+        config: pytest.Config,
+        link: Link,
+        journal: Journal,
+        debugger: Debugger,
+        on_failure: Callable[[], object],
     ) -> None:
         self._config = config
         self._link = link
         self._journal = journal
         self._debugger = debugger
+        self._on_failure = on_failure
         self._item: pytest.Item | None = None
         self._excinfo: pytest.ExceptionInfo[BaseException] | None = None
         self._announced: list[BaseException] = []
@@ -168,6 +174,7 @@ class Outcomes:
 
     def _before_rendering(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self._link.send(events.Failing())
+        self._on_failure()
         for frame, _ in traceback.walk_tb(excinfo.tb):
             # Or `inspect` would search all of torch's modules for each file, which takes longest.
             if name := frame.f_globals.get("__name__"):

@@ -5,14 +5,10 @@ from __future__ import annotations
 import ctypes
 import faulthandler
 import os
-import random
 import signal
 import sys
 import tempfile
 from typing import NoReturn
-
-import numpy.random
-import torch
 
 from disttest._config import environment
 from disttest._platform import processes
@@ -38,8 +34,6 @@ class RankEnvironment:
         _redirect_output(order.files)
         self._stack_file = os.open(order.files.stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self.record_last_stack()
-        if not order.is_alone:  # Or its fork server has done so.
-            torch.cuda.manual_seed_all(order.seed)  # It takes effect if a test starts CUDA.
         os._exit = self._exit_with_stack
 
     def record_last_stack(self) -> None:
@@ -62,20 +56,6 @@ class RankEnvironment:
         if not self._is_child:
             faulthandler.dump_traceback(self._stack_file)
         self._exit(status)
-
-
-def seed_of_rank(seed: int, rank: int) -> int:
-    """Not their sum, or runs with neighbouring seeds would share most of their ranks' numbers."""
-    return int(numpy.random.SeedSequence([seed, rank]).generate_state(1)[0])
-
-
-def seed_generators(seed: int) -> None:
-    random.seed(seed)
-    numpy.random.seed(seed % 2**32)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
-    # torch.manual_seed would also queue a call, with a formatted stack, for each kind of device.
-    torch.default_generator.manual_seed(seed)
 
 
 def _redirect_output(files: commands.RankFiles) -> None:

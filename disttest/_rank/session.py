@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn, Protocol
 
 import pytest
@@ -33,7 +34,8 @@ from disttest._rank.monitor import Monitor
 from disttest._rank.new_modules import NewModules
 from disttest._rank.options import RankOptions
 from disttest._rank.outcomes import Outcomes
-from disttest._rank.process import RankEnvironment, seed_generators, seed_of_rank
+from disttest._rank.process import RankEnvironment
+from disttest._rank.seeds import Seeds
 from disttest._rank.startup import RankStartup
 from disttest._rank.torch_cases import TorchCaseWorker
 from disttest._rank.world import RankWorld
@@ -89,8 +91,11 @@ class RankSession:
         self._journal = journal = self._observer.journal
         debugger = Debugger(link, order.rank)
         self._injector = Injector(rank, link.send, self._save_coverage)
-        self._monitor = Monitor(self._observer, journal, link.send, Cancellation(link.send).request)
-        self._outcomes = Outcomes(config, link, journal, debugger)
+        self._seeds = Seeds(order.seed, rank, link.send)
+        self._files_that_drew: set[Path] = set()
+        cancel = Cancellation(link.send).request
+        self._monitor = Monitor(self._observer, journal, self._send_after_draws, cancel)
+        self._outcomes = Outcomes(config, link, journal, debugger, self._seeds.report)
         self._ending = Ending(self._outcomes.raised_at_the_end)
         self._leftovers = Leftovers(self._monitor.other_stacks)
         self._collection = collection or LazyCollection(
@@ -227,9 +232,11 @@ class RankSession:
         self._group = self._world.make_group()
 
     def _collect(self, command: commands.Collect, session: pytest.Session) -> events.Finished:
-        seed_generators(self._order.seed)
+        self._seeds.apply(self._order.seed_per_rank)
         with environment.variables_set(command.variables):
             collected = self._collection.collect(session, command.path, command.only)
+        if self._seeds.report():
+            self._files_that_drew.add(command.path)
         for report, error in self._collection.problems:
             if report.skipped and isinstance(report.longrepr, tuple):
                 self._outcomes.skipped(report.longrepr[2])
@@ -251,9 +258,9 @@ class RankSession:
             context.world = functools.cache(lambda: self._world.for_test(command))
             context.inject = self._injector.plan
             context.gang_retries = process_context.retry_policies(item)
-        rank, seed = self._order.rank, self._order.seed
-        context.seed = seed_of_rank(seed, rank) if command.seed_per_rank and rank else seed
-        seed_generators(context.seed)
+        self._seeds.apply(command.seed_per_rank is not False, item.path in self._files_that_drew)
+        # TestCase.setUp seeds all ranks alike, as torch's does, unless it is told otherwise.
+        context.seed = self._seeds.own if command.seed_per_rank else self._seeds.common
         if peers := self._peers:
             context.world = functools.cache(lambda: peers.watch(self._world.for_test(command)))
             context.inject = peers.refuse_fault
@@ -296,7 +303,7 @@ class RankSession:
         health = Health.BROKEN if is_broken else Health.DIRTY if has_other_group else result.health
         self._monitor.in_step = False
         result = self._observer.added_to(result, reports_blind_spots=is_testing)
-        self._link.send(
+        self._send_after_draws(
             dataclasses.replace(
                 self._new_modules.added_to(result) if self._order.reports_imports else result,
                 reports=tuple(outcomes.reports),
@@ -308,6 +315,10 @@ class RankSession:
                 other_threads=self._monitor.has_other_threads(),
             )
         )
+
+    def _send_after_draws(self, event: object) -> None:
+        self._seeds.report()
+        self._link.send(event)
 
     def _save_coverage(self) -> None:
         if self._coverage is not None:
