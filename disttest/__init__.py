@@ -6,14 +6,12 @@ PYTEST_DONT_REWRITE, since the launcher imports this package before it starts py
 """
 
 import importlib
-from typing import TYPE_CHECKING
 
-from disttest import errors as errors
-from disttest._config.process_context import World as World
-from disttest.errors import CollectiveWarning as CollectiveWarning
-
+TYPE_CHECKING = False  # The command imports this package twice, and typing takes a while.
 if TYPE_CHECKING:
+    from disttest import errors as errors
     from disttest import faults as faults
+    from disttest._config.process_context import World as World
     from disttest._decorators.conditions import clear_cache_before_run as clear_cache_before_run
     from disttest._decorators.conditions import run_on_environment_flag as run_on_environment_flag
     from disttest._decorators.conditions import skip_if_backend_missing as skip_if_backend_missing
@@ -40,8 +38,11 @@ if TYPE_CHECKING:
     from disttest._testing.replicas import assert_matches_reference as assert_matches_reference
     from disttest._testing.replicas import assert_replicas_equal as assert_replicas_equal
     from disttest._testing.spawn import spawn as spawn
+    from disttest.errors import CollectiveWarning as CollectiveWarning
 
 _NAMES_BY_MODULE = {
+    "errors": ("CollectiveWarning",),
+    "_config.process_context": ("World",),
     "_decorators.conditions": (
         "clear_cache_before_run",
         "run_on_environment_flag",
@@ -73,12 +74,12 @@ _NAMES_BY_MODULE = {
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
-__all__ = ["CollectiveWarning", "World", "errors", "faults", *_MODULE_BY_NAME]
+__all__ = ["errors", "faults", *_MODULE_BY_NAME]
 
 
 def _load(name: str) -> object:
-    if name == "faults":
-        return importlib.import_module(f"{__name__}.faults")
+    if name in ("errors", "faults"):
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = f"{__name__}.{_MODULE_BY_NAME[name]}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
 
 from disttest._protocol.places import Place
@@ -94,6 +95,15 @@ def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+def enter(variables: Mapping[str, str], inherits: bool) -> None:
+    """Gives this fork of a zygote a rank's variables, beside the zygote's own or in their place."""
+    if inherits:
+        os.environ.update(variables)
+    else:
+        replace_variables({"TMPDIR": os.environ["TMPDIR"], **variables})
+    tempfile.tempdir = variables.get("TMPDIR", tempfile.tempdir)
 
 
 def replace_variables(variables: Mapping[str, str]) -> None:

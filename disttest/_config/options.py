@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from disttest import _backends
 from disttest._config.bazel import BazelEnvironment
-from disttest._config.process_context import DEFAULT_SEED, read_switch
+from disttest._config.hash_seeds import DEFAULT_SEED
+from disttest._config.process_context import read_switch
 
 PLUGIN_PREFIX = "--disttest-"
 LARGEST_WORLD = 256

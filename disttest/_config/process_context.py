@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from disttest._config.hash_seeds import DEFAULT_SEED
+
 if TYPE_CHECKING:
     import torch
 
@@ -16,7 +18,6 @@ if TYPE_CHECKING:
 _TRUE = ("1", "true", "t", "yes", "y", "on")
 _FALSE = ("0", "false", "f", "no", "n", "off", "")
 
-DEFAULT_SEED = 1234
 # The most for which --sanitize holds a rank back in one test.
 SKEW_SECONDS = 0.5
 

@@ -61,6 +61,7 @@ class Attempts:
         self._pool = pool
         self._preparation = preparation
         self._options = options
+        self._starts_over = preparation.starts_over
 
     def run(self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead) -> Result:
         is_on_ranks = not item.stash[PLAN].spec.single_process
@@ -69,6 +70,8 @@ class Attempts:
         while True:
             result = self._run_phases(item, successor, lookahead, tries)
             verdict = result.verdict
+            if self._starts_over(verdict):
+                continue
             if not (result.reached_test and tries.might_retry(verdict)):
                 break
             if obstacles := tries.obstacles(verdict):
@@ -90,7 +93,11 @@ class Attempts:
         if isinstance(gang, SetupFailure):
             return Result(gang.verdict, reached_test=False)
         command = case.command(gang.folder)
-        return self._run_step(item, gang, command, case.rules, case.has_successor, Tries(()))
+        result = self._run_step(item, gang, command, case.rules, case.has_successor, Tries(()))
+        if not self._starts_over(result.verdict):
+            return result
+        Path(command.store_file).unlink(missing_ok=True)
+        return self.run_torch_case(item, case)
 
     def _run_phases(
         self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead, tries: Tries

@@ -51,7 +51,8 @@ class Plan:
     @property
     def specs(self) -> list[GangSpec]:
         """One for each phase."""
-        return [self.spec._replace(size=size) for size in self.phases] or [self.spec]
+        sizes = enumerate(self.phases)
+        return [self.spec._replace(size=size, phase=at) for at, size in sizes] or [self.spec]
 
     @property
     def has_gang_to_itself(self) -> bool:

@@ -92,7 +92,7 @@ class Preparation:
         self._collected, self.tests_on_gang = {}, 0
         verdict = self._pool.start(spec)
         self._pool.zygotes.note_imports(verdict)
-        if self._starts_over(verdict):
+        if self.starts_over(verdict):
             return self._start(spec)
         if not verdict.failed and self._pool.gang:
             del self._failed_starts[spec]
@@ -118,7 +118,7 @@ class Preparation:
                 frozenset(tests[:_TESTS_AFTER_A_FAILURE]) if is_short_lived and is_large else None
             )
             verdict = self._collect(gang, path, only)
-            if self._starts_over(verdict):
+            if self.starts_over(verdict):
                 break
             if verdict.outcome is Outcome.PASSED:
                 self._collected[path] = only
@@ -144,9 +144,9 @@ class Preparation:
         difference = collection_difference(verdict.records, self._children, path, only)
         return verdict if difference is None else verdict.with_cause(difference)
 
-    def _starts_over(self, verdict: Verdict) -> bool:
-        """Ends a gang that has inherited an unsuitable library. No test has run on it yet."""
-        if verdict.stopper or not self._pool.zygotes.must_start_over(verdict):
+    def starts_over(self, verdict: Verdict) -> bool:
+        """Ends a gang that has inherited an unsuitable library. Its last step does not count."""
+        if verdict.stopper or not self._pool.zygotes.must_start_over():
             return False
         self._pool.end(is_hurried=True)
         return True

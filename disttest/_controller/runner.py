@@ -11,7 +11,7 @@ from typing import NoReturn
 import pytest
 
 from disttest._config.bazel import BazelEnvironment
-from disttest._config.options import Options
+from disttest._config.options import LARGEST_WORLD, Options
 from disttest._controller import expansion, torch_classes
 from disttest._controller.attempts import Attempts, Result, TorchCase
 from disttest._controller.lookahead import Lookahead
@@ -79,9 +79,9 @@ class Runner:
             torchs = [item for item in items if self._is_torch_case(item)]
             if planned or torchs:
                 self._check_job()
-                self._pool.zygotes.prepare_for(planned + torchs)
-            if torchs:
-                self._pool.zygotes.with_hash_seeds()
+                sizes = (spec.members for item in planned for spec in item.stash[PLAN].specs)
+                ranks = LARGEST_WORLD if torchs else max(sizes)
+                self._pool.zygotes.prepare_for(planned + torchs, self._options, ranks)
         except InfrastructureFailure as failure:
             self._stop(failure)
 
@@ -177,7 +177,7 @@ class Runner:
     def _conclude(self, item: pytest.Item, result: Result) -> None:
         verdict = result.closing or result.verdict
         if verdict.failed and (
-            note := infrastructure.full_folder_note(self._pool.zygotes.first.scratch.root)
+            note := infrastructure.full_folder_note(self._pool.zygotes.scratch.root)
         ):
             result.notes.append(note)
         if isinstance(stopper := verdict.stopper, hangs.Interruption):

@@ -12,6 +12,10 @@ from disttest._trace.calls import Call, Group, Site
 
 UNKNOWN_VALUE = "UnknownValue"
 """The name of the class that stands for a received number, as errors about one show it."""
+VARIABLES = {
+    "TORCHDYNAMO_DISABLE": "1",  # Compiled code would hide what is computed from received values.
+    "TORCH_DIST_INIT_BARRIER": "0",
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ from disttest import _backends
 from disttest._diagnosis.verdict import Verdict
 from disttest._dry_run import notes as words
 from disttest._dry_run.fork_client import ForkClient
-from disttest._dry_run.messages import ForkServerSettings
+from disttest._dry_run.messages import VARIABLES, ForkServerSettings
 from disttest._dry_run.progress import Progress
 from disttest._dry_run.rank_run import RankPlan, RankRun
 from disttest._dry_run.results import Results
@@ -115,20 +115,21 @@ class DryRun:
     @contextlib.contextmanager
     def _servers(self) -> Iterator[None]:
         spec = self._spec
-        self._zygotes = self._pool.zygotes.for_gang(spec)
-        count = len(self._zygotes)
-        # As in a gang, the ranks come from the zygotes in turn.
-        self._to_come = [collections.deque(range(at, spec.size, count)) for at in range(count)]
-        servers = min(spec.size, max(count, len(os.sched_getaffinity(0))))
-        infrastructure.require_open_files(servers)
         with contextlib.ExitStack() as holdings:
             store = HeldStore()  # Only so that MASTER_PORT names a port that is nobody else's.
             holdings.callback(store.close)
             orders = self._pool.orders(spec, store)
             self._local = self._pool.local_ranks(orders, self._folder, live_output=False)
             holdings.callback(self._close_workers)
-            for zygote in self._zygotes:
+            for zygote in self._local.zygotes:
                 holdings.callback(zygote.sweep)
+            # As in a gang, the ranks come from the zygotes in turn.
+            count = len(self._local.zygotes)
+            self._to_come = [collections.deque(range(at, spec.size, count)) for at in range(count)]
+            servers = min(spec.size, max(count, len(os.sched_getaffinity(0))))
+            infrastructure.require_open_files(servers)
+            for at in range(count):  # Their holders import at the same time.
+                self._server_order(at)
             for at in range(servers):
                 self._workers.append(
                     _Worker(at % count, self._new_server(at % count, ForkServerSettings()))
@@ -143,8 +144,15 @@ class DryRun:
     def _new_server(self, zygote: int, settings: ForkServerSettings) -> ForkClient:
         settings = dataclasses.replace(settings, shares_start_up=self._shares_start_up)
         files = commands.RankFiles(self._folder / f"server-{next(self._server_numbers)}")
-        order = dataclasses.replace(self._local.order_for(0), files=files)
-        return ForkClient(self._zygotes[zygote], order, settings)
+        order = dataclasses.replace(self._server_order(zygote), files=files)
+        return ForkClient(self._local.zygote_of(order), order, settings)
+
+    def _server_order(self, zygote: int) -> commands.Fork:
+        """That of the zygote's first rank, with a holder that can serve the rest too."""
+        order = self._local.order_for(zygote)
+        variables = {**order.holder.variables, **VARIABLES}
+        shared = dataclasses.replace(order.holder, variables=variables, is_shared=True)
+        return self._local.with_libraries(dataclasses.replace(order, holder=shared))
 
     def _advance(self, results: Results) -> bool:
         """Waits for news, and acts on it. Returns whether any rank is still to run, or running."""
@@ -228,7 +236,7 @@ class DryRun:
             self._pool.zygotes.note_imports(verdict)
         share = sum(map(len, self._to_come)) // len(self._workers)
         if share >= _WORTH_RENEWING and not results.is_given_up:
-            self._pool.zygotes.for_gang(self._spec)
+            self._pool.zygotes.import_torch_modules(())
             self._replace_server(
                 worker, ForkServerSettings(warms_up=share >= _WORTH_WARMING, shapes=run.shapes)
             )

@@ -2,9 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import socket
 
 from disttest._config.environment import LOOPBACK
+
+
+def reserved_port(address: str = LOOPBACK) -> int:
+    """The MASTER_PORT of all this process's gangs, so that a holder has the right one for each."""
+    return int(_reservation(address).getsockname()[1])
+
+
+@functools.cache
+def _reservation(address: str) -> socket.socket:
+    """A bound socket keeps the system from giving its port away, yet lets a listener have it."""
+    reservation = socket.socket(_family(address))
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind((address, 0))
+    return reservation
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 class HeldStore:
@@ -12,8 +31,12 @@ class HeldStore:
 
     def __init__(self, address: str = LOOPBACK) -> None:
         self.address = address
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self._listener = socket.create_server((address, 0), family=family, backlog=1024)
+        listen = functools.partial(socket.create_server, family=_family(address), backlog=1024)
+        try:
+            self._listener = listen((address, reserved_port(address)))
+        except OSError:  # A child of this process has kept the last gang's listener.
+            _reservation.cache_clear()
+            self._listener = listen((address, reserved_port(address)))
         self.port: int = self._listener.getsockname()[1]
         self._store: object = None
 

@@ -9,8 +9,8 @@ from time import monotonic
 
 import pytest
 
-from disttest._platform.imports.refusals import Refusals
-from disttest._protocol.imports import Imports, LibraryImport
+from disttest._platform.imports import lookup
+from disttest._protocol.imports import Imports
 from disttest._report import summary
 
 
@@ -18,10 +18,10 @@ class ImportTimes:
     """The plugin that knows what the controller, the holders and the ranks have imported."""
 
     def __init__(self) -> None:
-        self.refusals: Refusals | None = None
-        self.libraries: dict[str, LibraryImport] = {}
-        """All that have been asked for, with the parts of torch."""
-        self.taken: set[str] = set()
+        self.reasons: dict[str, str] = {}
+        """Why each rank imports a module for itself."""
+        self.uses: dict[str, bool] = {}
+        """For each package that a holder had imported, whether any rank has used it."""
         self._once: dict[str, float] = collections.defaultdict(float)
         self._in_ranks: dict[str, float] = collections.defaultdict(float)
         self._has_news = False
@@ -44,9 +44,8 @@ class ImportTimes:
     def note_step(self, ranks: Sequence[Imports]) -> None:
         for imports in ranks:
             self.note_shared(imports.seconds_before_fork)
-            self.taken.update(imports.taken)
-            for each in map(LibraryImport, imports.torch_modules):
-                self.libraries.setdefault(each.module, each)
+            for package, is_used in imports.uses.items():
+                self.uses[package] = is_used or self.uses.get(package, False)
         slowest = max((each.seconds for each in ranks), key=_total, default={})
         for name, value in slowest.items():
             self._in_ranks[name] += value
@@ -77,7 +76,7 @@ class ImportTimes:
                 setattr(report, summary.IMPORTS_ATTRIBUTE, self._totals())
 
     def _totals(self) -> dict[str, tuple[float, str]]:
-        reasons = self.refusals.read() if self.refusals else {}
+        reasons = {lookup.package_of(module): why for module, why in self.reasons.items()}
         return {
             name: (self._once.get(name, 0.0) + self._in_ranks.get(name, 0.0), reasons.get(name, ""))
             for name in {*self._once, *self._in_ranks}

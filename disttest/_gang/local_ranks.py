@@ -12,11 +12,13 @@ from typing import Any, Protocol
 from disttest._config import environment
 from disttest._gang.member import ForkedMember, Member
 from disttest._gang.spec import GangSpec
+from disttest._gang.zygotes import Zygotes
 from disttest._platform import infrastructure
 from disttest._platform.gpu import placement
 from disttest._platform.gpu.leases import Lease
 from disttest._platform.scratch import remove_tree
 from disttest._protocol import commands
+from disttest._protocol.imports import HolderSpec
 from disttest._protocol.places import Place, ranks_by_node
 from disttest._zygote.client import Zygote
 
@@ -75,13 +77,15 @@ class LocalRanks:
         self,
         orders: RankOrders,
         folder: Path,
+        imports: Zygotes,
         zygotes: Sequence[Zygote],
         lease: Lease | None,
         live_output: bool,
     ) -> None:
         self._orders = orders
         self._folder = folder
-        self._zygotes = zygotes
+        self._imports = imports
+        self.zygotes = zygotes
         self._live_output = live_output
         self._members: list[ForkedMember] = []
         self._simulated_nodes = len(orders.spec.layout) if orders.node is None else 1
@@ -101,16 +105,17 @@ class LocalRanks:
 
     @property
     def has_news(self) -> bool:
-        return any(zygote.exit_codes for zygote in self._zygotes)
+        return any(zygote.exit_codes for zygote in self.zygotes)
 
     def begin(self) -> None:
         infrastructure.require_open_files(len(self._orders.ranks))
         infrastructure.require_room(self._folder.parent)
-        for zygote in self._zygotes:
+        for zygote in self.zygotes:
             self._holdings.callback(zygote.sweep)
         try:
-            for rank in self._orders.ranks:
-                self._members.append(member := self._fork(rank))
+            # All holders are set to work before the first is waited for.
+            for order in [self.with_libraries(self.order_for(rank)) for rank in self._orders.ranks]:
+                self._members.append(member := self._fork(order))
                 self._holdings.callback(member.close)
         except OSError as error:
             raise infrastructure.InfrastructureFailure.of(error, "start the ranks") from None
@@ -119,10 +124,10 @@ class LocalRanks:
         return self._members
 
     def filenos(self) -> list[int]:
-        return [zygote.fileno() for zygote in self._zygotes]
+        return [zygote.fileno() for zygote in self.zygotes]
 
     def read(self, readable: Collection[int]) -> None:
-        for zygote in self._zygotes:
+        for zygote in self.zygotes:
             if zygote.fileno() in readable:
                 zygote.read()
             zygote.check_awake()
@@ -130,13 +135,13 @@ class LocalRanks:
     def order_for(self, rank: int) -> commands.Fork:
         orders, spec = self._orders, self._orders.spec
         place = Place.of(rank, spec.layout)
+        number = None if spec.single_process else rank
         return commands.Fork(
-            rank=None if spec.single_process else rank,
+            rank=number,
             size=spec.members,
             files=commands.RankFiles(self._folder / f"rank-{rank}"),
-            scratch=self._zygotes[0].scratch.root,
-            variables=self._variables(place),
-            inherits_variables=spec.torch_spawn is None,
+            scratch=self._imports.scratch.root,
+            holder=HolderSpec(number, self._variables(place), spec.torch_spawn is None, spec.phase),
             seed=orders.seed,
             seed_per_rank=orders.seed_per_rank,
             absl_flags=orders.absl_flags,
@@ -146,10 +151,16 @@ class LocalRanks:
             gpu=self._placement.index(place) if self._placement and orders.store else None,
         )
 
-    def _fork(self, rank: int) -> ForkedMember:
-        prefix = "" if self._orders.spec.single_process else f"[rank {rank}] "
-        zygote = self._zygotes[rank % len(self._zygotes)]
-        return ForkedMember(zygote, self.order_for(rank), prefix if self._live_output else None)
+    def with_libraries(self, order: commands.Fork) -> commands.Fork:
+        holder = self._imports.hold(self.zygote_of(order), order.holder)
+        return dataclasses.replace(order, holder=holder)
+
+    def zygote_of(self, order: commands.Fork) -> Zygote:
+        return self.zygotes[order.place.rank % len(self.zygotes)]
+
+    def _fork(self, order: commands.Fork) -> ForkedMember:
+        prefix = "" if order.rank is None else f"[rank {order.rank}] "
+        return ForkedMember(self.zygote_of(order), order, prefix if self._live_output else None)
 
     def _variables(self, place: Place) -> dict[str, str]:
         spec, gpus = self._orders.spec, self._placement
@@ -165,7 +176,7 @@ class LocalRanks:
         if self._orders.node is not None and "SLURM_PROCID" in os.environ:
             variables |= environment.slurm_variables(place)
         if self._simulated_nodes > 1:
-            folder = self._zygotes[0].scratch.make_temporary_folder() / f"n{place.node}"
+            folder = self._imports.scratch.make_temporary_folder() / f"n{place.node}"
             folder.mkdir(exist_ok=True)
             variables["TMPDIR"] = str(folder)
         return variables

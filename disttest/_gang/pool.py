@@ -81,11 +81,14 @@ class Pool:
         )
         self._numbers = itertools.count()
         self._nodes_in_use = 1
-        self.zygotes = Zygotes(config, options)
+
+    @functools.cached_property
+    def zygotes(self) -> Zygotes:
+        return Zygotes.of(self._config)
 
     def new_path(self, kind: str) -> Path:
         """A name in the run's temporary folder that nothing has yet."""
-        return self.zygotes.first.scratch.root / f"{kind}-{next(self._numbers)}"
+        return self.zygotes.scratch.root / f"{kind}-{next(self._numbers)}"
 
     def start(self, spec: GangSpec) -> Verdict:
         self.retire()
@@ -122,9 +125,9 @@ class Pool:
 
     def local_ranks(self, orders: RankOrders, folder: Path, live_output: bool) -> LocalRanks:
         spec = orders.spec
-        zygotes = self.zygotes.for_gang(spec)
+        zygotes = self.zygotes.for_ranks(self._options, spec.members)
         lease = self._lease(spec._replace(size=orders.gpu_users, nodes=1, hosts=()))
-        return LocalRanks(orders, folder, zygotes, lease, live_output)
+        return LocalRanks(orders, folder, self.zygotes, zygotes, lease, live_output)
 
     def new_test_folder(self) -> Path:
         """The name of a test's `world.tmp_path`."""
@@ -132,7 +135,7 @@ class Pool:
         return self._shared_folder / path.name if self._options.shared_dir else path
 
     def remove_test_folder(self, folder: Path) -> None:
-        for each in (folder, self.zygotes.first.scratch.root / commands.nodes_folder_name(folder)):
+        for each in (folder, self.zygotes.scratch.root / commands.nodes_folder_name(folder)):
             if each.exists():
                 remove_tree(each)
 
@@ -165,7 +168,7 @@ class Pool:
     @functools.cached_property
     def _shared_folder(self) -> Path:
         if (given := self._options.shared_dir) is None:
-            return self.zygotes.first.scratch.root
+            return self.zygotes.scratch.root
         try:
             folder = Path(tempfile.mkdtemp(prefix="disttest-", dir=given))
         except OSError as error:

@@ -30,6 +30,7 @@ class GangSpec(NamedTuple):
     nodes: int = 1
     hosts: tuple[int, ...] = ()
     """The places on each host of a job. If given, the ranks take the first, whatever `nodes` is."""
+    phase: int = 0
 
     @property
     def name(self) -> str:

@@ -2,125 +2,146 @@
 
 from __future__ import annotations
 
-import hashlib
-import os
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 
 import pytest
 
+from disttest._config import hash_seeds
 from disttest._config.options import Options
 from disttest._diagnosis.verdict import Verdict
 from disttest._gang import import_prediction
 from disttest._gang.import_times import ImportTimes
-from disttest._gang.spec import GangSpec
-from disttest._platform.imports.pending import PendingImports
-from disttest._platform.imports.refusals import Refusals
+from disttest._platform.imports.log import ImportLog, SlowImport
 from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._platform.scratch import Scratch
-from disttest._protocol.imports import Imports, LibraryImport
-from disttest._zygote.client import ZYGOTE, Zygote
-
-_HASH_SEED_VARIABLE = "PYTHONHASHSEED"
-# Each takes an interpreter that imports torch, and two are enough for the ranks to disagree.
-_HASH_SEEDS = 2
+from disttest._protocol.imports import HolderSpec, ImportPlan, Imports, LibraryImport
+from disttest._zygote.client import Zygote
 
 
 class Zygotes:
-    """The first zygote, and those with other hash seeds. Each starts when it is first needed."""
+    """One zygote for each hash seed. Those that the command has not started start when needed."""
 
-    def __init__(self, config: pytest.Config, options: Options) -> None:
-        self._config = config
-        self._options = options
-        self._modules_wanted: dict[str, None] = {}
-        self._libraries_wanted: dict[str, LibraryImport] = {}
-        self._seeded_zygotes: list[Zygote] = []
-        self._pending: PendingImports | None = None
-        self._known_unsuited: set[tuple[int, str]] = set()
+    def __init__(
+        self,
+        config: pytest.Config,
+        scratch: Scratch,
+        started: Mapping[int | None, Zygote],
+        plan: ImportPlan,
+    ) -> None:
+        self.scratch = scratch
+        self.plan = plan
+        self.torch_modules: dict[str, None] = {}
+        self.pretended: dict[str, tuple[str, str | None]] = {}
+        """By name, the values that let the controller pass for rank 0, and the earlier ones."""
         self.times = ImportTimes.of(config)
+        self._config = config
+        self._started = dict(started)
+        self._is_relayed = bool(started)
+        self._log = ImportLog(scratch.root)
+        self._last_holders: dict[int | None, tuple[Zygote, HolderSpec]] = {}
+        self._is_void = False
+        config.stash[_KEY] = self
+        config.add_cleanup(self._close)
 
-    @property
-    def first(self) -> Zygote:
-        if ZYGOTE not in self._config.stash:
-            self._config.stash[ZYGOTE] = self._spawn(Scratch.create(), {})
-        return self._config.stash[ZYGOTE]
+    @classmethod
+    def of(cls, config: pytest.Config) -> Zygotes:
+        return config.stash.get(_KEY, None) or cls(config, Scratch.create(), {}, ImportPlan())
 
-    def with_hash_seeds(self) -> Sequence[Zygote]:
-        """Forks share their string hashes, so ranks differ only if their zygotes do."""
-        if os.environ.get(_HASH_SEED_VARIABLE, "random") not in ("random", ""):
-            return [self.first]
-        while len(self._seeded_zygotes) < _HASH_SEEDS:
-            seed = _hash_seed(self._options.seed, len(self._seeded_zygotes))
-            zygote = self._spawn(self.first.scratch, {_HASH_SEED_VARIABLE: str(seed)})
-            self._seeded_zygotes.append(zygote)
-        for zygote in self._seeded_zygotes:
-            zygote.import_modules(self.first.imported)
-            zygote.import_libraries(self.first.libraries.values())
-        return self._seeded_zygotes
+    def for_ranks(self, options: Options, count: int) -> Sequence[Zygote]:
+        """The ranks take them in turn. Forks share their string hashes, so one would not do."""
+        seeds = hash_seeds.derived_from(options.seed)[:count]
+        for seed in seeds:
+            if seed not in self._started:
+                self._started[seed] = self._spawn(options.preload, seed)
+            self._started[seed].import_modules(self.torch_modules)
+        return [self._started[seed] for seed in seeds]
 
-    def for_gang(self, spec: GangSpec) -> Sequence[Zygote]:
-        needs_hash_seeds = spec.torch_spawn or (spec.sanitize and spec.size > 1)
-        zygotes = self.with_hash_seeds() if needs_hash_seeds else [self.first]
-        self._read_pending()
-        for zygote in zygotes:
-            zygote.import_modules(self._modules_wanted)
-            zygote.import_libraries(self._libraries_wanted.values())
-        return zygotes
+    def hold(self, zygote: Zygote, spec: HolderSpec, is_complete: bool = True) -> HolderSpec:
+        """Has the zygote get that holder ready, and returns its spec with the libraries."""
+        self._last_holders[spec.rank] = zygote, spec
+        spec = self.plan.add_to(spec)
+        self.times.reasons |= spec.refused
+        if spec.rank is not None:
+            spec = dataclasses.replace(spec, libraries=tuple(map(self.in_rank, spec.libraries)))
+        if spec.libraries:
+            zygote.hold(spec, is_complete)
+        return spec
 
-    def prepare_for(self, items: Sequence[pytest.Item]) -> None:
-        was_relayed = ZYGOTE in self._config.stash
-        self.times.refusals = Refusals.in_scratch(self.first.scratch.root)
-        self.first.import_modules(import_prediction.lazy_imports(items))
-        if not was_relayed:
-            self.first.import_libraries(import_prediction.libraries_in(items))
+    def hold_for_next_run(self) -> None:
+        """Has the holders of the last ranks import what those ranks had to import themselves."""
+        self.import_torch_modules(())
+        for zygote, spec in list(self._last_holders.values()):
+            self.hold(zygote, spec)
+        for zygote in self._started.values():
+            zygote.sweep()  # Returns when it has read those orders.
+
+    def import_torch_modules(self, modules: Iterable[str]) -> None:
+        self.torch_modules.update(dict.fromkeys(modules))
+        for zygote in self._started.values():
+            zygote.import_modules(self.torch_modules)
+
+    def prepare_for(self, items: Sequence[pytest.Item], options: Options, ranks: int) -> None:
+        self.for_ranks(options, ranks)
+        self.import_torch_modules(import_prediction.lazy_imports(items))
+        for order in () if self._is_relayed else import_prediction.libraries_in(items):
+            self.plan.listed.setdefault(order.module, order)
 
     def note_imports(self, verdict: Verdict) -> None:
-        ranks = [record.result.imports for record in verdict.records if record.result]
-        self.note_imports_of(ranks, verdict.failed)
+        self.note_imports_of([each.result.imports for each in verdict.records if each.result])
 
-    def note_imports_of(self, ranks: Sequence[Imports], has_failed: bool = False) -> None:
+    def note_imports_of(self, ranks: Sequence[Imports]) -> None:
         """Later gangs inherit the libraries, and the parts of torch, that these ranks imported."""
-        for imports in ranks:
-            self._modules_wanted.update(dict.fromkeys(imports.torch_modules))
         self.times.note_step(ranks)
-        if has_failed or any(each.seconds for each in ranks):
-            self._read_pending()
-
-    def must_start_over(self, verdict: Verdict) -> bool:
-        """Whether a rank has just been given a library that its own import would not have given.
-
-        It has told its zygote, whose next ranks import that library for themselves.
-        """
-        names: set[tuple[int, str]] = set()  # By rank, since each host learns for itself.
-        for record in verdict.records:
-            if record.result is not None:
-                names.update((record.rank, name) for name in record.result.imports.unsuited)
-            elif self.times.refusals is not None:  # It may have died of that library.
-                names.update((record.rank, name) for name in self.times.refusals.read())
-        is_news = not names <= self._known_unsuited
-        self._known_unsuited |= names
-        return is_news
-
-    def _read_pending(self) -> None:
-        self._pending = self._pending or PendingImports(self.first.scratch.root)
-        for order in self._pending.take():
-            if order.package == "torch":
-                self._modules_wanted[order.module] = None
-                self.times.libraries.setdefault(order.module, LibraryImport(order.module))
+        for imports in ranks:
+            self.torch_modules.update(dict.fromkeys(imports.torch_modules))
+            for module, reason in imports.unsuited.items():  # Another host has its own log.
+                self._note_unsuited(module, reason)
+        for entry in self._log.take():
+            if not isinstance(entry, SlowImport):
+                self.times.reasons.setdefault(entry.module, entry.reason)
+                if entry.was_given:
+                    self._note_unsuited(entry.module, entry.reason)
+            elif entry.order.package == "torch":
+                self.torch_modules[entry.order.module] = None
             else:
-                self._libraries_wanted.setdefault(order.module, order)
-                self.times.libraries.setdefault(order.module, order)
+                self.plan.late.setdefault(entry.rank, {}).setdefault(
+                    entry.order.module, entry.order
+                )
 
-    def _spawn(self, scratch: Scratch, variables: dict[str, str]) -> Zygote:
-        self._config.add_cleanup(scratch.remove)
+    def must_start_over(self) -> bool:
+        """Whether, since the last call, a rank got a library that its own import would not give.
+
+        The next ranks import that library for themselves.
+        """
+        is_void, self._is_void = self._is_void, False
+        return is_void
+
+    def _note_unsuited(self, module: str, reason: str) -> None:
+        self._is_void |= module not in self.plan.unsuited
+        self.plan.unsuited.setdefault(module, reason)
+
+    def in_rank(self, order: LibraryImport) -> LibraryImport:
+        """Without the variables by which the controller passes for rank 0."""
+        changes = dict(order.changes)
+        for name, (value, before) in () if order.is_late else self.pretended.items():
+            if changes.get(name) == value:
+                del changes[name]
+                changes |= {} if before is None else {name: before}
+        return dataclasses.replace(order, changes=changes)
+
+    def _spawn(self, preload: Sequence[str], hash_seed: int | None) -> Zygote:
+        given = self._config.invocation_params
         try:
-            zygote = Zygote.spawn(self._config, scratch, self._options.preload, variables)
+            zygote = Zygote.spawn(preload, list(map(str, given.args)), hash_seed, given.dir)
         except OSError as error:
             raise InfrastructureFailure.of(error, "start the process that forks ranks") from None
-        self._config.add_cleanup(zygote.close)
+        zygote.begin(self.scratch.root)
         return zygote
 
+    def _close(self) -> None:
+        Zygote.close_all(self._started.values())
+        self.scratch.remove()
 
-def _hash_seed(seed: int, index: int) -> int:
-    """From 1, since 0 turns the hashes' randomness off."""
-    digest = hashlib.sha256(f"{seed} {index}".encode()).digest()
-    return int.from_bytes(digest[:4]) % (2**32 - 1) + 1
+
+_KEY = pytest.StashKey[Zygotes]()

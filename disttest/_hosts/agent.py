@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from disttest._config.options import Options
+from disttest._config.options import LARGEST_WORLD, Options
 from disttest._gang.interrupts import Interrupts
 from disttest._gang.local_ranks import LocalRanks, RankOrders
 from disttest._gang.member import ForkedMember
@@ -35,6 +35,7 @@ class Agent:
 
     def __init__(self, config: pytest.Config, options: Options, job: Job) -> None:
         self._job = job
+        self._options = options
         self._root = self._their_root = config.rootpath
         self._pool = Pool(config, options, Interrupts(), lambda *_: None)
         self._local: LocalRanks | None = None
@@ -42,7 +43,8 @@ class Agent:
 
     def serve(self) -> int:
         """Returns the code to exit with."""
-        zygote = self._pool.zygotes.first  # Under plain pytest it imports torch meanwhile.
+        # Under plain pytest they import torch meanwhile.
+        zygotes = self._pool.zygotes.for_ranks(self._options, LARGEST_WORLD)
         self._link = link = joining.join(self._job)
         try:
             while True:
@@ -57,7 +59,8 @@ class Agent:
                     self._local.read(readable)
                     self._forward(readable)
                 else:
-                    zygote.read()
+                    for zygote in zygotes:
+                        zygote.read()
         finally:
             link.close()
 
@@ -99,8 +102,8 @@ class Agent:
                     time.sleep(_TICK)
                 return messages.Done(None if os.path.exists(path) else "not found")
             case messages.ForkRanks(orders, torch_modules, libraries):
-                self._pool.zygotes.first.import_modules(torch_modules)
-                self._pool.zygotes.first.import_libraries(libraries)
+                self._pool.zygotes.import_torch_modules(torch_modules)
+                self._pool.zygotes.plan.listed = {order.module: order for order in libraries}
                 return self._fork(orders)
         local, self._local, self._ranks = self._local, None, {}
         if local is not None:

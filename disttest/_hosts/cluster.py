@@ -66,12 +66,10 @@ class Cluster:
                     )
 
     def ranks(self, pool: Pool, orders: RankOrders, folder: Path) -> list[RemoteRanks]:
-        zygote = pool.zygotes.first
-        modules = tuple(name for name in zygote.imported if name.startswith("torch."))
+        modules = tuple(pool.zygotes.torch_modules)
+        listed = map(pool.zygotes.in_rank, pool.zygotes.plan.listed.values())
         # Another host may keep its packages elsewhere.
-        libraries = tuple(
-            dataclasses.replace(each, search_path=()) for each in zygote.libraries.values()
-        )
+        libraries = tuple(dataclasses.replace(each, search_path=()) for each in listed)
         return [
             RemoteRanks(
                 host,

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from disttest._config.bazel import BazelEnvironment
 from disttest._hosts import job_entry
-from disttest._launcher import arguments, guard
+from disttest._launcher import arguments, guard, second_zygote
 from disttest._platform import infrastructure
 from disttest._zygote import imports
 
@@ -42,20 +42,21 @@ def _watch(translated: arguments.Arguments, bazel: BazelEnvironment) -> int:
 
     try:
         supervisor.check(translated, bazel)
-    except arguments.BadArgument as error:
+        return supervisor.Supervisor(translated, bazel).run()
+    except (arguments.BadArgument, infrastructure.InfrastructureFailure) as error:
         return _refuse(error)
-    return supervisor.Supervisor(translated, bazel).run()
 
 
 def _control(translated: arguments.Arguments, bazel: BazelEnvironment, started: float) -> int:
     try:
         infrastructure.require_open_files(ranks=0)
+        others = second_zygote.start(translated)
         imports.import_harness()
         imports.preload(translated.preload)
 
         from disttest._launcher.split import run_pytest
 
-        code = run_pytest(translated.for_pytest, bazel, started)
+        code = run_pytest(translated.for_pytest, others, bazel, started)
     except imports.PreloadError as error:
         return _refuse(error)
     except infrastructure.InfrastructureFailure as failure:

@@ -4,56 +4,77 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Mapping
 
 import pytest
 
+from disttest._config import hash_seeds
 from disttest._config.bazel import BazelEnvironment
-from disttest._controller import import_relay
+from disttest._controller.import_relay import ImportRelay
 from disttest._gang.interrupts import INTERRUPTS, Interrupts
+from disttest._gang.zygotes import Zygotes
 from disttest._launcher import closed_output
 from disttest._launcher.bazel_coverage import BazelCoverage
 from disttest._launcher.bazel_protocol import BazelProtocol
 from disttest._platform import processes
 from disttest._platform.scratch import Scratch
 from disttest._protocol.channel import Channel
+from disttest._protocol.imports import ImportPlan
 from disttest._rank.startup import RankStartup
 from disttest._zygote import server
-from disttest._zygote.client import ZYGOTE, Zygote
+from disttest._zygote.client import Zygote
 from disttest._zygote.fork_point import ForkPoint
 
 
-def run_pytest(args: list[str], bazel: BazelEnvironment, started: float) -> int:
+def run_pytest(
+    args: list[str], others: Mapping[int | None, Zygote], bazel: BazelEnvironment, started: float
+) -> int:
+    """`others` are the zygotes that are starting already, by their hash seeds."""
     scratch = Scratch.create()
+
+    def split(config: pytest.Config) -> RankStartup | None:
+        zygotes = start_zygotes(config, scratch, others)
+        if isinstance(zygotes, RankStartup):
+            return zygotes
+        become_controller(config, Zygotes(config, scratch, zygotes, ImportPlan()), bazel, started)
+        return None
+
     try:
-        return ForkPoint(lambda config: split(config, scratch, bazel, started)).run_pytest(args)
+        return ForkPoint(split).run_pytest(args)
     finally:
         scratch.remove()
 
 
-def split(
-    config: pytest.Config, scratch: Scratch, bazel: BazelEnvironment, started: float
-) -> RankStartup | None:
-    """Returns None in the controller, and a RankStartup in each rank."""
-    import_relay.note_test_paths(config)
+def start_zygotes(
+    config: pytest.Config, scratch: Scratch, others: Mapping[int | None, Zygote]
+) -> dict[int | None, Zygote] | RankStartup:
+    """Forks the one that has this process's hash seed. Returns a RankStartup in each rank."""
+    for zygote in others.values():
+        zygote.begin(scratch.root)
     channel, far = Channel.pair()
     processes.flush_output()
     if (pid := os.fork()) == 0:
         channel.close()
+        for zygote in others.values():
+            zygote.leave()
         return server.serve(Channel(far), scratch)
     os.close(far)
-    # For the children of the ranks, should the zygote itself be killed.
+    # For the children of the ranks, should a zygote itself be killed.
     processes.adopt_orphans()
     config.add_cleanup(processes.end_descendants)
-    config.stash[ZYGOTE] = zygote = Zygote(pid, channel, scratch, lambda: os.waitpid(pid, 0))
-    config.add_cleanup(zygote.close)
+    return {hash_seeds.own: Zygote(pid, channel, lambda: os.waitpid(pid, 0)), **others}
+
+
+def become_controller(
+    config: pytest.Config, zygotes: Zygotes, bazel: BazelEnvironment, started: float
+) -> ImportRelay:
     config.stash[INTERRUPTS] = interrupts = _interrupts(bazel, started)
     closed_output.survive(lambda: interrupts.request("the run's output was closed"))
     config.pluginmanager.register(BazelProtocol(bazel))
     if bazel.coverage_dir is not None:
-        config.pluginmanager.register(BazelCoverage(bazel, scratch.root))
-    if not getattr(config.known_args_namespace, "collectonly", False):
-        config.pluginmanager.register(import_relay.ImportRelay(config, zygote))
-    return None
+        config.pluginmanager.register(BazelCoverage(bazel, zygotes.scratch.root))
+    config.pluginmanager.register(relay := ImportRelay(config, zygotes))
+    return relay
 
 
 def _interrupts(bazel: BazelEnvironment, started: float) -> Interrupts:

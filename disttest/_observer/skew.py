@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 from time import sleep  # By name, or a test's mock would get the call.
 
-from disttest._config.process_context import DEFAULT_SEED, SKEW_SECONDS
+from disttest._config.hash_seeds import DEFAULT_SEED
+from disttest._config.process_context import SKEW_SECONDS
 from disttest._torch import groups
 from disttest._trace.calls import Call, Family
 

@@ -54,7 +54,7 @@ class Stores:
         self._codes = [row.wrap(wrap) for row in hooks.STORE_WAITS]
 
     def note_gang(self, start: commands.Start, order: commands.Fork) -> None:
-        self._held = order.variables.get("MASTER_ADDR", LOOPBACK), start.held_port
+        self._held = order.holder.variables.get("MASTER_ADDR", LOOPBACK), start.held_port
         spans_hosts = start.store_file is None
         self._has_several_zygotes = spans_hosts or start.sanitizes
         here = ranks_by_node(order.place.layout)[order.place.node]

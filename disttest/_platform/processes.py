@@ -50,6 +50,23 @@ def flush_output() -> None:
     libc.fflush(None)
 
 
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Discards what this process writes to stdout and stderr."""
+    flush_output()
+    saved = {fd: os.dup(fd) for fd in (1, 2)}
+    with open(os.devnull, "wb") as nothing:
+        for fd in saved:
+            os.dup2(nothing.fileno(), fd)
+    try:
+        yield
+    finally:
+        flush_output()
+        for fd, copy in saved.items():
+            os.dup2(copy, fd)
+            os.close(copy)
+
+
 def describe_exit(code: int) -> str:
     """The code is negative for a signal."""
     if code >= 0:

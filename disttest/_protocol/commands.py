@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from disttest._protocol.imports import HolderSpec
 from disttest._protocol.places import Place
 
 STACK_SIGNAL = signal.SIGRTMIN + 7
@@ -39,9 +40,8 @@ class Fork:
     files: RankFiles
     scratch: Path
     """The folder of all the run's temporary files."""
-    variables: Mapping[str, str]
-    inherits_variables: bool
-    """Whether `variables` adds to the zygote's environment rather than replaces it."""
+    holder: HolderSpec
+    """Its variables, and the libraries that it inherits."""
     seed: int
     seed_per_rank: bool
     """For the import of test files. Each test says for itself."""
@@ -70,6 +70,11 @@ class Signal:
 @dataclasses.dataclass(frozen=True)
 class Sweep:
     """The zygote's order to end every rank and all their descendants."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Lend:
+    """The zygote's order to serve another channel until that closes. It comes as a descriptor."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,7 +33,6 @@ _NEUTRAL_OPTIONS: dict[str, object] = {
     "tx": [],
     "cov_source": [],
 }
-SCRATCH = pytest.StashKey[Path]()
 _CONTROLLER_PLUGINS = ("lfplugin", "nfplugin", "pdbinvoke", "terminalprogress")
 
 
@@ -52,7 +51,6 @@ class RankOptions:
 
     def __init__(self, early_config: pytest.Config, order: commands.Fork) -> None:
         self._folder = order.files.folder
-        early_config.stash[SCRATCH] = order.scratch
         self._chosen = order.pytest_options
         _neutralise(early_config.known_args_namespace)
         pytest_private.skip_reading_cache()

@@ -7,11 +7,11 @@ import faulthandler
 import os
 import signal
 import sys
-import tempfile
 from typing import NoReturn
 
 from disttest._config import environment
 from disttest._platform import processes
+from disttest._platform.imports.inherited import INHERITED
 from disttest._protocol import commands
 from disttest._rank import ending
 
@@ -25,12 +25,11 @@ class RankEnvironment:
         self._is_child = False
         os.register_at_fork(after_in_child=lambda: setattr(self, "_is_child", True))
         self._exit = os._exit
-        if order.inherits_variables:
-            os.environ.update(order.variables)
-        else:
-            environment.replace_variables({"TMPDIR": os.environ["TMPDIR"], **order.variables})
-        tempfile.tempdir = order.variables.get("TMPDIR", tempfile.tempdir)
-        ending.drop_inherited_exit_handlers()
+        if order.is_alone or not INHERITED.held:  # Or its holder has done this, before its imports.
+            environment.enter(order.holder.variables, order.holder.inherits_variables)
+            ending.drop_inherited_exit_handlers()
+        elif not order.holder.inherits_variables:
+            os.environ.update(order.holder.variables)  # They name the running test.
         _redirect_output(order.files)
         self._stack_file = os.open(order.files.stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self.record_last_stack()

@@ -92,6 +92,7 @@ class RankSession:
         debugger = Debugger(link, order.rank)
         self._injector = Injector(rank, link.send, self._save_coverage)
         self._seeds = Seeds(order.seed, rank, link.send)
+        self._seeds.apply(order.seed_per_rank)
         self._files_that_drew: set[Path] = set()
         cancel = Cancellation(link.send).request
         self._monitor = Monitor(self._observer, journal, self._send_after_draws, cancel)
@@ -104,7 +105,7 @@ class RankSession:
         self._torch_cases = TorchCaseWorker(self._collection, self._outcomes, order)
         self._group: dist.ProcessGroup | None = None
         self._last_item: pytest.Item | None = None
-        self._new_modules = NewModules()
+        self._new_modules = NewModules(order)
         self._quit: commands.Quit | None = None
         self._gpu_has_failed = False
         self._simulation: Simulation | None = None

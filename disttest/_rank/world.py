@@ -41,7 +41,7 @@ class RankWorld:
         if start.store_file is not None:
             store = dist.FileStore(str(start.store_file), place.size)
         else:
-            held = dist.TCPStore(self._order.variables["MASTER_ADDR"], start.held_port or 0)
+            held = dist.TCPStore(self._order.holder.variables["MASTER_ADDR"], start.held_port or 0)
             store = dist.PrefixStore("disttest", held)
         dist.init_process_group(
             start.torch_backend, store=store, rank=place.rank, world_size=place.size

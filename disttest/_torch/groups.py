@@ -122,6 +122,24 @@ def innermost_store(store: dist.Store) -> object:
 
 
 @hooks.RPC_IS_RUNNING.guard(False)
+@contextlib.contextmanager
+def uses_reported(tell: Callable[[], None]) -> Iterator[None]:
+    """Calls `tell` whenever code asks for the default group, or at once if that cannot be seen."""
+    if not hooks.DEFAULT_GROUP.is_present() or not isinstance(hooks.DEFAULT_GROUP.value, property):
+        tell()
+    original = hooks.DEFAULT_GROUP.value
+
+    def get(world: object) -> object:
+        tell()
+        return original.fget(world)
+
+    hooks.DEFAULT_GROUP.set(original.getter(get))
+    try:
+        yield
+    finally:
+        hooks.DEFAULT_GROUP.set(original)
+
+
 def rpc_is_running() -> bool:
     return bool(hooks.RPC_IS_RUNNING.value())
 

@@ -125,6 +125,7 @@ GROUP_NAMES = _row(f"{_C10D}_world.pg_names", _HANGS)
 GROUP_HASHING = _row(f"{_C10D}_hash_ranks_to_str", _COMFORT)
 OPEN_BATCHES = _row(f"{_C10D}_world.pg_coalesce_state", _COMFORT)
 CREATE_STORE = _row("torch.distributed.rendezvous:_create_c10d_store", _COMFORT)
+DEFAULT_GROUP = _row(f"{_C10D}_World.default_pg", _COMFORT)
 CUDA_STARTS = [_row("torch.cuda:_lazy_init", _COMFORT), _late(f"{_C}_cuda_init", _COMFORT)]
 CUDA_COUNT = _late(f"{_C}_cuda_getDeviceCount", _COMFORT)
 PENDING_WORKS = _row(f"{_NATIVE}ProcessGroup._wait_for_pending_works", _COMFORT)

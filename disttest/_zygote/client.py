@@ -3,31 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import select
 import signal
+import socket
 import subprocess
-import sys
-import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
 from time import monotonic
 from typing import TypeVar
 
-import pytest
-
-from disttest._platform import process_table
+from disttest._platform import interpreter, process_table
 from disttest._platform.infrastructure import InfrastructureFailure
-from disttest._platform.scratch import Scratch
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
-from disttest._protocol.imports import Import, LibraryImport
+from disttest._protocol.imports import Hold, HolderSpec, TorchImport
+from disttest._zygote import standalone
 
 _Reply = TypeVar("_Reply")
-_BOOT = (
-    "import json, sys; sys.path[:], *arguments = json.load(open(sys.argv[1], encoding='utf-8'));"
-    "from disttest._zygote.standalone import main; main(*arguments)"
-)
 _CHECK_INTERVAL = 0.2
 # A shell stops and continues the processes of a job one by one.
 _CHECKS_BEFORE_GIVING_UP = 8
@@ -36,15 +29,11 @@ _CHECKS_BEFORE_GIVING_UP = 8
 class Zygote:
     """A process that has imported torch, and forks ranks on request."""
 
-    def __init__(
-        self, pid: int, channel: Channel, scratch: Scratch, wait: Callable[[], object]
-    ) -> None:
-        self.scratch = scratch
+    def __init__(self, pid: int, channel: Channel, wait: Callable[[], object]) -> None:
+        self.pid = pid
         self.exit_codes: dict[int, int] = {}
         """By process id, for the ranks that have ended since the last sweep."""
-        self.imported: dict[str, None] = {}
-        self.libraries: dict[str, LibraryImport] = {}
-        self._pid = pid
+        self._imported: set[str] = set()
         self._channel = channel
         self._wait = wait
         self._times_seen_stopped = 0
@@ -54,47 +43,57 @@ class Zygote:
     @classmethod
     def spawn(
         cls,
-        config: pytest.Config,
-        scratch: Scratch,
         preload: Sequence[str],
-        extra_variables: Mapping[str, str],
+        args: Sequence[str],
+        hash_seed: int | None,
+        folder: Path | None = None,
+        recorder: standalone.Recorder | None = None,
     ) -> Zygote:
-        """Starts a new interpreter, which has to import torch for itself."""
-        channel, far = Channel.pair()
-        args = list(map(str, config.invocation_params.args))
-        with tempfile.NamedTemporaryFile("w", dir=scratch.root, delete=False) as settings:
-            json.dump([sys.path, far, str(scratch.root), preload, args], settings)
-        # An xdist worker's ranks are not workers, and no test is running yet.
-        dropped = ("PYTEST_CURRENT_TEST", "COV_CORE_")
-        variables = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        process = subprocess.Popen(
-            [sys.executable, *flags, "-c", _BOOT, settings.name],
+        """Starts a new interpreter, which imports torch and then waits for `begin`."""
+        process, channel = interpreter.start(
+            standalone.main,
+            *(os.getpid(), preload, args, recorder),
+            hash_seed=hash_seed,
             stdin=subprocess.DEVNULL,
-            pass_fds=[far],
-            cwd=config.invocation_params.dir,
-            env={**variables, **extra_variables},
+            cwd=folder,
         )
+        return cls(process.pid, channel, process.wait)
+
+    @staticmethod
+    def close_all(zygotes: Collection[Zygote]) -> None:
+        for zygote in zygotes:
+            zygote._channel.hang_up()
+            if process_table.is_stopped(zygote.pid):  # It has the ranks and their children to end.
+                os.kill(zygote.pid, signal.SIGCONT)
+        for zygote in zygotes:
+            with contextlib.suppress(ChildProcessError):
+                zygote._wait()
+
+    def begin(self, scratch: Path) -> None:
+        self._channel.send(scratch)
+
+    def lend(self) -> int:
+        """The descriptor of a new channel, which it serves in place of this one until it closes."""
+        near, far = (each.detach() for each in socket.socketpair())
+        self._send(commands.Lend(), [far])
         os.close(far)
-        return cls(process.pid, channel, scratch, process.wait)
+        return near
+
+    def leave(self) -> None:
+        """For a new fork of this process."""
+        self._channel.close()
 
     def fileno(self) -> int:
         return self._channel.fileno()
 
     def import_modules(self, modules: Iterable[str]) -> None:
         """For parts of torch."""
-        if new := tuple(name for name in modules if name not in self.imported):
-            self.imported.update(dict.fromkeys(new))
-            # This may be inside an import of the user's. The next request will meet the fault.
-            with contextlib.suppress(InfrastructureFailure):
-                self._send(Import(new, dict(os.environ)))
+        if new := tuple(name for name in modules if name not in self._imported):
+            self._imported.update(new)
+            self._send_if_possible(TorchImport(new, dict(os.environ)))
 
-    def import_libraries(self, orders: Iterable[LibraryImport]) -> None:
-        for order in orders:
-            if order.module not in self.libraries:
-                self.libraries[order.module] = order
-                with contextlib.suppress(InfrastructureFailure):
-                    self._send(order)
+    def hold(self, spec: HolderSpec, is_complete: bool) -> None:
+        self._send_if_possible(Hold(spec, is_complete))
 
     def fork(self, order: commands.Fork, fds: Sequence[int]) -> int:
         self._send(order, fds)
@@ -130,21 +129,13 @@ class Zygote:
         if (now := monotonic()) < self._next_check:
             return
         self._next_check = now + _CHECK_INTERVAL
-        is_stopped = process_table.is_stopped(self._pid)
+        is_stopped = process_table.is_stopped(self.pid)
         self._times_seen_stopped = self._times_seen_stopped + 1 if is_stopped else 0
         if self._times_seen_stopped >= _CHECKS_BEFORE_GIVING_UP:
             raise self._lost(
-                f"the process that forks the ranks (id {self._pid}) was stopped by a signal or a "
+                f"the process that forks the ranks (id {self.pid}) was stopped by a signal or a "
                 "debugger. To pause a run, stop its whole process group, as Ctrl-Z does"
             )
-
-    def close(self) -> None:
-        self._channel.hang_up()
-        if process_table.is_stopped(self._pid):  # It has the ranks and their children to end.
-            os.kill(self._pid, signal.SIGCONT)
-        with contextlib.suppress(ChildProcessError):
-            self._wait()
-        self.scratch.remove()
 
     def _lost(self, reason: str) -> InfrastructureFailure:
         self._loss = self._loss or InfrastructureFailure(reason)
@@ -153,6 +144,11 @@ class Zygote:
     def _send(self, command: object, fds: Sequence[int] = ()) -> None:
         self._await(select.POLLOUT)
         self._channel.send(command, fds)
+
+    def _send_if_possible(self, command: object) -> None:
+        """This may be inside an import of the user's. The next request will meet the fault."""
+        with contextlib.suppress(InfrastructureFailure):
+            self._send(command)
 
     def _reply(self, kind: type[_Reply]) -> _Reply:
         while True:
@@ -168,6 +164,3 @@ class Zygote:
         waiter.register(self._channel, readiness)
         while not waiter.poll(_CHECK_INTERVAL * 1000):
             self.check_awake()
-
-
-ZYGOTE = pytest.StashKey[Zygote]()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 
 import pytest
 
-from disttest._platform import processes
+from disttest._platform import ownership, processes
 from disttest._rank.session import become_rank
 from disttest._rank.startup import RankStartup
 
@@ -47,6 +47,18 @@ class ForkPoint:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
+        _note_test_paths(early_config)
         if startup := self._split(early_config):
             self._leave = become_rank(startup, early_config)
         return (yield)
+
+
+def _note_test_paths(early_config: pytest.Config) -> None:
+    """So that a project which tox has installed is the user's already when a conftest is run."""
+    given = getattr(early_config.known_args_namespace, "file_or_dir", None) or ["."]
+    for argument in given:
+        path = early_config.invocation_params.dir / argument.partition("::")[0]
+        if path.exists():
+            ownership.note_test_file(
+                os.path.abspath(path / "conftest.py" if path.is_dir() else path)
+            )

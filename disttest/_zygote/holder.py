@@ -1,38 +1,51 @@
-"""A holder: a fork of the zygote that has imported libraries, and forks ranks in its place.
+"""A holder: a fork of the zygote that imports the libraries of one rank, and forks that rank.
 
-An import cannot be undone. Making it here leaves the zygote clean if the library is unfit to share.
+It has the rank's variables and hash seed, and entropy of its own, as a process of a real job has.
 """
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
+import random
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from disttest._platform import processes
-from disttest._platform.imports import lookup
-from disttest._platform.imports.inherited import INHERITED
-from disttest._platform.imports.recorder import ImportRecorder
-from disttest._platform.imports.refusals import Refusals
-from disttest._protocol.channel import Channel
-from disttest._protocol.imports import Import, LibraryImport
-from disttest._zygote import imports
+import numpy.random
+import torch
 
-Order = Import | LibraryImport
+from disttest._config import environment
+from disttest._platform import processes
+from disttest._platform.imports.inherited import INHERITED
+from disttest._platform.imports.log import ImportLog
+from disttest._protocol.channel import Channel
+from disttest._protocol.imports import HolderSpec, LibraryImport, TorchImport
+from disttest._rank import ending
+from disttest._zygote import imports
+from disttest._zygote.recorder import ImportRecorder
+
+
+@dataclasses.dataclass(frozen=True)
+class Load:
+    """The order to import."""
+
+    torch_parts: Sequence[TorchImport]
+    libraries: Sequence[LibraryImport]
+    refused: Mapping[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Loading:
+    """A holder's word before each import, so that a crash or a hang can be put down to it."""
+
+    module: str
+    """The whole package, if none of that is loaded yet."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Ready:
     """A holder's word that it has obeyed its last order to import."""
-
-    pid: int
-    names_read: frozenset[str]
-    """The variables in which a rank must agree with the holder."""
-    files: tuple[str, ...]
-    """Those of the modules that the order has loaded."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +53,8 @@ class NotForkable:
     """A holder's last word, if an import has made it unfit to fork."""
 
     reason: str
-    finished_parts: tuple[str, ...] = ()
-    """Other packages' modules that the import had loaded by then."""
+    finished_parts: Sequence[str] = ()
+    """Other libraries' modules that the import had loaded by then."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,84 +76,59 @@ class ChildStarted(BaseException):
 class Holder:
     """The holder's side."""
 
-    def __init__(
-        self, channel: Channel, refusals: Refusals, variables: Mapping[str, str] | None
-    ) -> None:
+    def __init__(self, channel: Channel, spec: HolderSpec, log: ImportLog | None) -> None:
         self._channel = channel
-        self._refusals = refusals
+        self._spec = spec
+        self._log = log
         self._zygote = os.getppid()
-        self._recorder = ImportRecorder(refusals, variables, lambda reason: self._on_hazard(reason))
-        self._on_hazard: Callable[[str], None] = self._give_up
-        self._reported: set[str] = set(sys.modules)
 
     def serve(self) -> NoReturn:
         """Leaves by ChildStarted in each child."""
         try:
+            environment.enter(self._spec.variables, self._spec.inherits_variables)
+            ending.drop_inherited_exit_handlers()
+            for seed in (random.seed, numpy.random.seed, torch.default_generator.seed):
+                seed()
             with processes.named_as_holder():
                 while (order := self._channel.receive()) is not None:
-                    self._obey(order)
+                    if isinstance(order, Child):
+                        self._fork(order)
+                    elif isinstance(order, Load):
+                        self._load(order)
         except ChildStarted:
+            INHERITED.hide(self._log, self._spec.is_shared)
             raise
         except BaseException as error:
-            self._give_up(f"cannot be recorded ({error!r})")
+            self._channel.send(NotForkable(f"cannot be held ({error!r})"))
         os._exit(0)
 
-    def split_off(self, orders: Sequence[Order], own_fds: Sequence[int]) -> None:
-        """For a new rank that no holder suits: imports here, and leaves a copy as a holder.
+    def _load(self, load: Load) -> None:
+        with processes.silenced():  # The process that first made the import has shown its output.
+            for part in load.torch_parts:
+                imports.import_if_possible(part)
+            for order in load.libraries:
+                if order.module not in sys.modules:
+                    self._import(order, load.refused)
+        self._channel.send(Ready())
 
-        So all the ranks of a gang import at the same time, and none does so twice.
-        """
-        hazards: list[tuple[str, str]] = []
-        for order in orders:
-            package = order.package if isinstance(order, LibraryImport) else "torch"
-            self._on_hazard = lambda reason, name=package: hazards.append((name, reason))  # type: ignore[misc]
-            with imports.cuda_reported(self._on_hazard):
-                self._import(order)
-        for package, reason in hazards:
-            self._refusals.add(package, reason)
-        if not hazards and _fork_for(self._zygote) == 0:
-            for fd in own_fds:
-                os.close(fd)
-            self._on_hazard = self._give_up
-            self._say_ready()
-            self.serve()
-        self._channel.close()
+    def _import(self, order: LibraryImport, refused: Mapping[str, str]) -> None:
+        def refuse(reason: str) -> NoReturn:
+            self._channel.send(NotForkable(reason, recorder.finished_parts()))
+            os._exit(0)
 
-    def _obey(self, order: object) -> None:
-        if isinstance(order, Child):
-            self._fork(order)
-            return
-        assert isinstance(order, Import | LibraryImport)
-        with imports.cuda_reported(self._give_up):
-            self._import(order)
-        self._say_ready()
-
-    def _import(self, order: Order) -> None:
-        INHERITED.show_all()
-        with _silenced(), imports.without_collections():
-            if isinstance(order, Import):
-                imports.import_if_possible(order.modules, order.variables)
-            else:
-                self._recorder.run(order)
-
-    def _say_ready(self) -> None:
-        new = sys.modules.keys() - self._reported
-        self._reported |= new
-        files = tuple(filter(None, (lookup.file_of(sys.modules[name]) for name in new)))
-        self._channel.send(Ready(os.getpid(), frozenset(self._recorder.names_read), files))
-
-    def _give_up(self, reason: str) -> NoReturn:
-        self._channel.send(NotForkable(reason, tuple(self._recorder.finished_parts())))
-        os._exit(0)
+        recorder = ImportRecorder(order, self._spec.is_shared, refuse)
+        self._channel.send(Loading(order.package if recorder.is_first else order.module))
+        with imports.without_collections():
+            recorder.run(refused)
 
     def _fork(self, order: Child) -> None:
         fds = self._channel.take_fds(order.descriptors)
-        INHERITED.hide_all()
         if (pid := _fork_for(self._zygote)) == 0:
             self._channel.close()
             raise ChildStarted(order.message, fds)
         for fd in fds:
             os.close(fd)
+        INHERITED.seconds.clear()
         self._channel.send(pid)
 
 
@@ -168,21 +156,3 @@ def _fork_for(zygote: int) -> int:
     answer = os.read(pid_read, 32)
     os.close(pid_read)
     return int(answer or -1)
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """The process that first made the import has shown what it prints."""
-    processes.flush_output()
-    saved = {fd: os.dup(fd) for fd in (1, 2)}
-    nothing = os.open(os.devnull, os.O_WRONLY)
-    for fd in saved:
-        os.dup2(nothing, fd)
-    os.close(nothing)
-    try:
-        yield
-    finally:
-        processes.flush_output()
-        for fd, copy in saved.items():
-            os.dup2(copy, fd)
-            os.close(copy)

@@ -1,27 +1,29 @@
-"""The zygote's side of its holders: what they import, and which of them forks a rank."""
+"""The zygote's side of its holders: which there are, and which of them forks a rank."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import os
 import select
 import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
+from time import monotonic
 
 from disttest._platform import process_table, processes
-from disttest._platform.imports.inherited import INHERITED
-from disttest._platform.imports.package import is_rank_variable
-from disttest._platform.imports.refusals import Refusals
+from disttest._platform.imports import variables
+from disttest._platform.imports.log import ImportLog, Refusal
 from disttest._protocol.channel import Channel
-from disttest._protocol.imports import Import, LibraryImport
+from disttest._protocol.imports import HolderSpec, LibraryImport, TorchImport
 from disttest._zygote import imports
-from disttest._zygote.holder import Child, ChildStarted, Holder, NotForkable, Order, Ready
+from disttest._zygote.holder import Child, ChildStarted, Holder, Load, Loading, NotForkable
 
-# A library that reads the rank needs a holder for each. Further ranks import it themselves.
-_MOST_HOLDERS = 17
+# Beside those of the last gang's ranks.
+_MOST_IDLE_HOLDERS = 8
 _PATIENCE_SECONDS = 60
-_LIKELY_VARIABLES = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+# A holder that has imported for no longer than this is started again, to share a part of torch.
+_CHEAP_SECONDS = 0.3
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,197 +31,198 @@ class _Handle:
     """One holder, as the zygote sees it."""
 
     channel: Channel
-    variables: Mapping[str, str]
-    pid: int | None
-    """None until one that a rank leaves behind has spoken."""
-    orders_sent: int = 0
-    is_busy: bool = False
-    names_read: frozenset[str] = frozenset()
+    pid: int
+    spec: HolderSpec
+    """The last that was asked for."""
+    torch_parts: int
+    """How many of the zygote's orders for them it has had."""
+    libraries: tuple[LibraryImport, ...] = ()
+    busy_since: float | None = None
+    loading: str | None = None
+    seconds: float = 0.0
+    is_in_use: bool = True
 
-    def suits(self, variables: Mapping[str, str]) -> bool:
-        return all(
-            self.variables.get(name, os.environ.get(name))
-            == variables.get(name, os.environ.get(name))
-            for name in self.names_read
-        )
+    @property
+    def seconds_so_far(self) -> float:
+        return self.seconds + (monotonic() - self.busy_since if self.busy_since else 0.0)
 
 
 class Holders:
-    """The holders of one process, which must adopt orphans. Any method may raise ChildStarted.
+    """The holders of one process, which must adopt orphans. Any method may raise ChildStarted."""
 
-    The first holder tries each import out. The others are for ranks that it does not suit.
-    """
-
-    def __init__(
-        self, refusals: Refusals, master: Channel, leave: Callable[[], None], *, knows_ranks: bool
-    ) -> None:
-        """`leave` is called in each new process, to close what is this one's alone.
-
-        Unless it `knows_ranks`, a library that reads a rank's variables is refused.
-        """
-        self.files: list[str] = []
-        """Those that the first holder has imported. The caller may empty the list."""
-        self._refusals = refusals
-        self._master = master
+    def __init__(self, log: ImportLog | None, leave: Callable[[], None]) -> None:
+        """`leave` is called in each new process, to close what is this one's alone."""
+        self._log = log
         self._leave = leave
-        self._knows_ranks = knows_ranks
-        self._orders: list[Order] = []
-        self._refused: set[str] = set()
-        self._handles: list[_Handle] = []
+        self._handles: dict[object, _Handle] = {}
+        """The last to be used comes last."""
+        self._torch_parts: list[TorchImport] = []
+        self._torch_parts_here = 0
+        self._refused: dict[bool, dict[str, NotForkable]] = collections.defaultdict(dict)
+        """By `is_shared`, since less is fit for those holders."""
 
     @property
     def channels(self) -> list[Channel]:
         """When one is readable, call `advance`."""
-        return [handle.channel for handle in self._handles]
+        return [handle.channel for handle in self._handles.values()]
 
-    def add(self, order: Order) -> None:
-        if isinstance(order, Import) and not self._orders:
-            imports.import_if_possible(order.modules, order.variables)
-        elif isinstance(order, Import) or self._is_wanted(order):
-            self._orders.append(order)
-            self.advance()
-
-    def drop(self, packages: set[str]) -> None:
-        """Starts again from a clean process, without these."""
-        self._orders = [
-            each
-            for each in self._orders
-            if isinstance(each, Import) or each.package not in packages
-        ]
-        for handle in list(self._handles):
+    def add_torch_parts(self, order: TorchImport) -> None:
+        known = {name for each in self._torch_parts for name in each.modules}
+        if known.issuperset(order.modules):
+            return
+        self._torch_parts.append(order)
+        cheap = [each for each in self._handles.values() if each.seconds_so_far < _CHEAP_SECONDS]
+        for handle in cheap:
             self._end(handle)
+        if not self._handles:
+            self._import_torch_parts()
+        for handle in cheap:
+            self.hold(handle.spec)
+        self.advance()
 
-    def forget_ranks(self) -> None:
-        """Before a fork that will fork many ranks itself: no library may know one of them."""
-        if self._orders:
-            self._settle()
-        if any(is_rank_variable(name) for each in self._handles for name in each.names_read):
-            self._knows_ranks = False
-            self.drop(set())
+    def hold(self, spec: HolderSpec, is_complete: bool = True) -> _Handle | None:
+        """Sets the holder to work, and does not wait for it. None if there is nothing to hold."""
+        wanted, handle = self._fit(spec), self._handles.get(_owner(spec))
+        if handle is not None and handle.libraries != wanted[: len(handle.libraries)]:
+            if not is_complete and wanted == handle.libraries[: len(wanted)]:
+                return handle
+            self._end(handle)
+            handle = None
+        if not wanted:
+            return None
+        handle = self._handles.pop(_owner(spec), None) or self._start(spec)
+        self._handles[_owner(spec)] = handle
+        handle.spec, handle.is_in_use = spec, True
+        self._give_work(handle)
+        return handle
 
     def advance(self) -> None:
         """Reads what the holders have said, and gives each its next order. Never waits."""
-        for handle in list(self._handles):
-            if handle in self._handles:
-                self._read(handle)
-        if self._orders and not self._handles:
-            self._start_first()
-        for handle in self._handles:
-            if not handle.is_busy and handle.orders_sent < len(self._orders):
-                handle.channel.send(self._orders[handle.orders_sent])
-                handle.orders_sent, handle.is_busy = handle.orders_sent + 1, True
+        for handle in list(self._handles.values()):
+            self._read(handle)
 
-    def fork(self, message: object, fds: Sequence[int], variables: Mapping[str, str]) -> int:
+    def fork(self, message: object, fds: Sequence[int], spec: HolderSpec, client: Channel) -> int:
         """Returns the id of a new child of this process, in which ChildStarted is raised."""
-        if self._orders:
-            self._settle()
-        for handle in self._handles:
-            if not handle.is_busy and handle.suits(variables):
-                handle.channel.send(Child(message, len(fds)), fds)
-                if isinstance(pid := handle.channel.receive(), int) and pid > 0:
-                    return pid
-        if not 0 < len(self._handles) < _MOST_HOLDERS:
-            if pid := self._fork_self():
+        while (handle := self.hold(spec)) and handle.busy_since and self._wait(handle, client):
+            self.advance()
+        if handle is not None and not handle.busy_since:
+            handle.channel.send(Child(message, len(fds)), fds)
+            if isinstance(pid := handle.channel.receive(), int) and pid > 0:
                 return pid
-            raise ChildStarted(message, fds)
-        channel, far = Channel.pair()
-        handle = _Handle(channel, variables, None, len(self._orders), is_busy=True)
-        self._handles.append(handle)
+            self._end(handle)
         if pid := self._fork_self():
-            os.close(far)
             return pid
-        Holder(Channel(far), self._refusals, variables).split_off(self._orders, fds)
-        INHERITED.hide_all()
         raise ChildStarted(message, fds)
 
-    def end_other_descendants(self) -> None:
+    def end_other_descendants(self, spared: Collection[int] = ()) -> None:
         self.advance()
-        if not self._handles:
+        idle = [handle for handle in self._handles.values() if not handle.is_in_use]
+        for handle in idle[:-_MOST_IDLE_HOLDERS]:
+            self._end(handle)
+        for handle in self._handles.values():
+            handle.is_in_use = False
+        if not (kept := {*spared, *(handle.pid for handle in self._handles.values())}):
             processes.end_descendants()
-            return
-        holders = {handle.pid for handle in self._handles}
-        while True:  # Each round's kills hand this process the next generation.
-            killed = processes.end_children(set(process_table.helpers_of([os.getpid()])) - holders)
+        while kept:  # Each round's kills hand this process the next generation.
+            killed = processes.end_children(process_table.helpers_of([os.getpid()]) - kept)
             if not list(processes.reap()) and not killed:
                 return
 
-    def _is_wanted(self, order: LibraryImport) -> bool:
-        return not INHERITED.has(order.module) and order.package not in self._refusals.read()
+    def _fit(self, spec: HolderSpec) -> tuple[LibraryImport, ...]:
+        """Its libraries, with the finished parts of any that has been refused in place of that."""
+        refused, fit = self._refused[spec.is_shared], list[LibraryImport]()
+        for order in spec.libraries:
+            parts = refused[order.package].finished_parts if order.package in refused else ()
+            choices = (order, *(dataclasses.replace(order, module=name) for name in parts))
+            barred = (*refused, *spec.refused)
+            fit += (each for each in choices if not any(map(each.is_part_of, barred)))
+        return tuple(fit)
 
-    def _settle(self) -> None:
-        """Takes note of what ranks have refused, and waits for the imports that are under way."""
-        if new := self._refusals.read().keys() - self._refused:
-            self._refused |= new
-            self.drop(new)
-        self.advance()
-        while busy := [each for each in self._handles if each.is_busy and each.pid is not None]:
-            waiter = select.poll()
-            waiter.register(self._master, select.POLLRDHUP)
-            for handle in busy:
-                waiter.register(handle.channel, select.POLLIN)
-            ready = dict(waiter.poll(_PATIENCE_SECONDS * 1000))
-            if self._master.fileno() in ready:
-                return
-            if not ready:
-                self._refuse(
-                    busy[0], NotForkable(f"takes over {_PATIENCE_SECONDS} s outside a rank")
-                )
-            self.advance()
+    def _give_work(self, handle: _Handle) -> None:
+        if handle.busy_since:
+            return
+        wanted, parts = self._fit(handle.spec), self._torch_parts[handle.torch_parts :]
+        is_current = handle.libraries == wanted[: len(handle.libraries)]
+        if is_current and ((new := wanted[len(handle.libraries) :]) or parts):
+            own = {name: each.reason for name, each in self._refused[handle.spec.is_shared].items()}
+            handle.channel.send(Load(parts, new, {**own, **handle.spec.refused}))
+            handle.libraries, handle.torch_parts = wanted, len(self._torch_parts)
+            handle.busy_since = monotonic()
+
+    def _wait(self, handle: _Handle, client: Channel) -> bool:
+        """For news from any holder. False if the client has gone."""
+        waiter = select.poll()
+        waiter.register(client, select.POLLRDHUP)
+        for channel in self.channels:
+            waiter.register(channel, select.POLLIN)
+        if not (ready := dict(waiter.poll(_PATIENCE_SECONDS * 1000))):
+            self._refuse(handle, NotForkable(f"takes over {_PATIENCE_SECONDS} s outside a rank"))
+        return client.fileno() not in ready
 
     def _read(self, handle: _Handle) -> None:
-        is_first = handle is self._handles[0]
         for message in handle.channel.drain():
             if isinstance(message, NotForkable):
                 self._refuse(handle, message)
                 return
-            assert isinstance(message, Ready)
-            handle.pid, handle.names_read, handle.is_busy = message.pid, message.names_read, False
-            self.files += message.files if is_first and not self._knows_ranks else ()
+            if isinstance(message, Loading):
+                handle.loading = message.module
+            else:
+                handle.seconds, handle.busy_since, handle.loading = (
+                    handle.seconds_so_far,
+                    None,
+                    None,
+                )
         if not handle.channel.at_end:
-            return
-        was_importing = handle.is_busy and handle.pid is not None
-        handle.pid = None  # It may have been reaped, and its id given to another.
-        if was_importing:
+            self._give_work(handle)
+        elif handle.busy_since:
             self._refuse(handle, NotForkable("ends the process outside a rank"))
-        elif is_first:
-            self.drop(set())
         else:
             self._end(handle)
 
     def _refuse(self, handle: _Handle, unfit: NotForkable) -> None:
-        order = self._orders.pop(at := handle.orders_sent - 1)
-        if isinstance(order, Import):
-            self.drop(set())
-            return
-        self._refusals.add(order.package, unfit.reason)
-        self._refused.add(order.package)
-        parts = (dataclasses.replace(order, module=name) for name in unfit.finished_parts)
-        self._orders[at:at] = [each for each in parts if self._is_wanted(each)]
-        self.drop({order.package})
+        """An import cannot be undone, so another holder starts without that one."""
+        refused = self._refused[handle.spec.is_shared]
+        for module in [handle.loading] if handle.loading else (e.module for e in handle.libraries):
+            refused.setdefault(module, unfit)
+            if self._log is not None:
+                self._log.add(Refusal(module, unfit.reason, was_given=False))
+        self._end(handle)
+        self.hold(handle.spec)
 
-    def _start_first(self) -> None:
+    def _start(self, spec: HolderSpec) -> _Handle:
         channel, far = Channel.pair()
-        handle = _Handle(channel, _LIKELY_VARIABLES if self._knows_ranks else {}, None)
-        self._handles.append(handle)
         if (pid := self._fork_self()) == 0:
-            Holder(Channel(far), self._refusals, handle.variables or None).serve()
+            channel.close()
+            Holder(Channel(far), spec, self._log).serve()
         os.close(far)
-        handle.pid = pid
+        return _Handle(channel, pid, spec, len(self._torch_parts))
+
+    def _import_torch_parts(self) -> None:
+        for order in self._torch_parts[self._torch_parts_here :]:
+            imports.import_if_possible(order)
+        self._torch_parts_here = len(self._torch_parts)
 
     def _fork_self(self) -> int:
+        self._import_torch_parts()
         parent = os.getpid()
         processes.flush_output()
         if pid := os.fork():
             return pid
         processes.die_with(parent)
         self._leave()
-        for handle in self._handles:
-            handle.channel.close()
+        for channel in self.channels:
+            channel.close()
         return 0
 
     def _end(self, handle: _Handle) -> None:
-        self._handles.remove(handle)
-        handle.channel.hang_up()
+        del self._handles[_owner(handle.spec)]
+        # One that has ended may have been reaped, and its id given to another process.
         with contextlib.suppress(ChildProcessError, PermissionError):
-            if handle.pid is not None and not os.waitpid(handle.pid, os.WNOHANG)[0]:
+            if not handle.channel.at_end and not os.waitpid(handle.pid, os.WNOHANG)[0]:
                 os.kill(handle.pid, signal.SIGKILL)
+        handle.channel.hang_up()
+
+
+def _owner(spec: HolderSpec) -> object:
+    own = frozenset(variables.without_harness(spec.variables).items())
+    return spec.rank, own, spec.inherits_variables, spec.phase, spec.is_shared

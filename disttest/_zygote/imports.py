@@ -8,12 +8,12 @@ import importlib
 import os
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 
 from disttest._config import environment
 from disttest._platform.imports import variables
 from disttest._platform.imports.hazards import ProcessState
-from disttest._platform.imports.package import is_rank_variable
+from disttest._protocol.imports import TorchImport
 
 _NEEDED_BY_EVERY_RANK = (
     "torch.distributed",
@@ -25,7 +25,7 @@ _NEEDED_BY_EVERY_RANK = (
 )
 _REMEDY = (
     "Take it out of `preload`: installed libraries are then imported as each rank needs them, and "
-    "shared where that is safe"
+    "kept for that rank"
 )
 
 
@@ -73,7 +73,11 @@ def preload(modules: Iterable[str]) -> None:
     for name in modules:
         state, reads = ProcessState(), _RankVariablesRead()
         try:
-            with without_collections(), cuda_reported(lambda _: None), variables.reported_to(reads):
+            with (
+                without_collections(),
+                cuda_reported(lambda _: None),
+                variables.reads_reported(reads.read),
+            ):
                 importlib.import_module(name)
         except _StartsCuda:
             raise PreloadError(
@@ -100,28 +104,28 @@ def preload(modules: Iterable[str]) -> None:
             )
 
 
-class _RankVariablesRead(variables.Listener):
-    """The listener that finds the first read of a rank's variable."""
+class _RankVariablesRead:
+    """The record of the first read of a rank's variable."""
 
     def __init__(self) -> None:
         self.first: str | None = None
 
-    def read(self, name: str, value: str | None) -> None:
-        if self.first is None and is_rank_variable(name):
+    def read(self, name: str) -> None:
+        if self.first is None and variables.is_torchruns(name):
             frames = (frame for frame, _ in traceback.walk_stack(None))
             module = next(frame for frame in frames if frame.f_code.co_name == "<module>")
             self.first = f"{module.f_globals.get('__name__')} reads {name}"
 
 
-def import_if_possible(modules: Iterable[str], given: Mapping[str, str]) -> None:
+def import_if_possible(order: TorchImport) -> None:
     """Imports with the controller's variables, since some modules read them."""
     from disttest._torch import cuda
 
     own_variables = dict(os.environ)
-    environment.replace_variables(given)
+    environment.replace_variables(order.variables)
     with without_collections(), cuda.forbidden(_StartsCuda), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for name in modules:
+        for name in order.modules:
             with contextlib.suppress(BaseException):
                 importlib.import_module(name)
     environment.replace_variables(own_variables)

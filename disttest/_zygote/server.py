@@ -9,11 +9,11 @@ import traceback
 
 from disttest._config.bazel import LAUNCHER_ONLY_VARIABLES
 from disttest._platform import infrastructure, processes, signalling
-from disttest._platform.imports.refusals import Refusals
+from disttest._platform.imports.log import ImportLog
 from disttest._platform.scratch import Scratch
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
-from disttest._protocol.imports import Import, LibraryImport
+from disttest._protocol.imports import Hold, TorchImport
 from disttest._rank.startup import RankStartup
 from disttest._zygote.holder import ChildStarted
 from disttest._zygote.holders import Holders
@@ -45,11 +45,10 @@ class _Server:
     """The zygote's state: its channel, and the ranks that it has forked."""
 
     def __init__(self, channel: Channel, scratch: Scratch) -> None:
-        self._channel = channel
+        self._master = self._channel = channel
         self._ranks: set[int] = set()
         self._subreaper = Subreaper()
-        refusals = Refusals.in_scratch(scratch.root)
-        self._holders = Holders(refusals, channel, self._leave, knows_ranks=True)
+        self._holders = Holders(ImportLog(scratch.root), self._leave)
         infrastructure.allow_many_files()
         for name in LAUNCHER_ONLY_VARIABLES:
             os.environ.pop(name, None)
@@ -57,29 +56,40 @@ class _Server:
         gc.freeze()
 
     def run(self) -> None:
-        while not self._channel.at_end:
+        self._read()  # A zygote that was slow to start has received orders already.
+        while not self._master.at_end:
             for pid, code in self._subreaper.wait([self._channel, *self._holders.channels]):
                 if pid in self._ranks:
                     self._ranks.remove(pid)
                     self._channel.send(events.Exited(pid, code))
             self._holders.advance()
-            for command in self._channel.drain():
-                if not self._channel.at_end:
-                    self._obey(command)
+            self._read()
+
+    def _read(self) -> None:
+        channel = self._channel
+        for command in channel.drain():
+            if not channel.at_end:
+                self._obey(command)
+        if channel.at_end and channel is not self._master:
+            channel.close()
+            self._channel = self._master
+            self._ranks.clear()  # The sweep that follows ends them.
 
     def _obey(self, command: object) -> None:
         match command:
             case commands.Fork():
                 fds = self._channel.take_fds(3)
-                if command.role is not None:
-                    self._holders.forget_ranks()
-                pid = self._holders.fork(command, fds, command.variables)
+                pid = self._holders.fork(command, fds, command.holder, self._channel)
                 for fd in fds:
                     os.close(fd)
                 self._ranks.add(pid)
                 self._channel.send(events.Forked(pid))
-            case Import() | LibraryImport():
-                self._holders.add(command)
+            case TorchImport():
+                self._holders.add_torch_parts(command)
+            case Hold(spec, is_complete):
+                self._holders.hold(spec, is_complete)
+            case commands.Lend():
+                self._channel = Channel(*self._master.take_fds(1))
             case commands.Signal(pid, number) if pid in self._ranks:
                 signalling.send(pid, number)
             case commands.Sweep():
@@ -93,3 +103,4 @@ class _Server:
         for fd in self._channel.take_fds(1 << 16):
             os.close(fd)
         self._channel.close()
+        self._master.close()

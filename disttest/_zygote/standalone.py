@@ -1,35 +1,67 @@
-"""The zygote as a new interpreter, for a pytest that has already run the user's code."""
+"""The zygote as a new interpreter: for another hash seed, or for plain pytest."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
-from disttest._platform import processes
-from disttest._platform.scratch import Scratch
+from disttest._platform import descriptors, processes
 from disttest._protocol import events
 from disttest._protocol.channel import Channel
 from disttest._zygote import imports
 
 
-def main(fd: int, scratch_root: str, preload: Sequence[str], args: Sequence[str]) -> None:
+class Recorder(Protocol):
+    """What notes the files that each process reads, under --watch."""
+
+    def install(self) -> None: ...
+
+    def put_first(self) -> None: ...
+
+    def begin_run(self) -> None: ...
+
+
+def main(
+    fd: int, parent: int, preload: Sequence[str], args: Sequence[str], recorder: Recorder | None
+) -> None:
+    """Its first message is the run's temporary folder, which need not exist yet when it starts."""
     channel = Channel(fd)
-    scratch = Scratch(Path(scratch_root))
     for number in processes.STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
+    if not descriptors.readable([fd], 0):  # Until then there is nothing to clean up.
+        processes.die_with(parent)
+    silence = contextlib.ExitStack()
+    silence.enter_context(processes.silenced())  # The controller prints the same.
     try:
         imports.import_harness()
+        if recorder is not None:
+            recorder.install()
         imports.preload(preload)
 
+        from disttest._platform.scratch import Scratch
+        from disttest._rank.startup import RankStartup
         from disttest._zygote import server
         from disttest._zygote.fork_point import ForkPoint
 
-        code = ForkPoint(lambda _: server.serve(channel, scratch)).run_pytest(list(args))
+        def serve(_: object) -> RankStartup:
+            if not isinstance(root := channel.receive(), Path):
+                os._exit(0)
+            processes.die_with(os.getppid(), 0)
+            silence.close()
+            if recorder is not None:
+                recorder.put_first()
+            startup = server.serve(channel, Scratch(root))
+            if recorder is not None:
+                recorder.begin_run()
+            return startup
+
+        code = ForkPoint(serve).run_pytest(list(args))
         reason = f"pytest did not start in the zygote (exit code {code})"
     except (imports.PreloadError, ImportError) as error:
         reason = str(error)
     channel.send(events.Refused(reason))
-    scratch.remove()
     os._exit(1)

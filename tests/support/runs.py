@@ -85,7 +85,8 @@ def user_environment(**extra):
     variables = {name: value for name, value in os.environ.items() if name not in private}
     search_path = [extra.pop("PYTHONPATH", None), ROOT, variables.get("PYTHONPATH")]
     variables["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, search_path)))
-    return variables | {name: str(value) for name, value in extra.items()}
+    # One hash seed spares each launch a second import of torch. "" gives the default.
+    return variables | {"PYTHONHASHSEED": "1"} | {name: str(value) for name, value in extra.items()}
 
 
 def run_module(module, *args, cwd=None, env=None, stdin=""):

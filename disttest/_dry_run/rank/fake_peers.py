@@ -9,7 +9,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from disttest._config.process_context import World
-from disttest._dry_run.messages import Limitation
+from disttest._dry_run.messages import VARIABLES, Limitation
 from disttest._dry_run.rank.backend import FakeBackend
 from disttest._dry_run.rank.handles import DryHandles
 from disttest._dry_run.rank.local_journal import LocalJournal
@@ -26,10 +26,6 @@ __tracebackhide__ = True
 
 # Its rules are the ones that the calls are played by, so code that asks gets this answer.
 _APPARENT_BACKEND = "gloo"
-_VARIABLES = {
-    "TORCHDYNAMO_DISABLE": "1",  # Compiled code would hide what is computed from received values.
-    "TORCH_DIST_INIT_BARRIER": "0",
-}
 
 
 class FakePeers:
@@ -48,7 +44,7 @@ class FakePeers:
 
     def start(self, start: commands.Start, observer: Observer) -> dist.ProcessGroup | None:
         """Returns the default group, if the harness is to make one."""
-        os.environ.update(_VARIABLES)
+        os.environ.update(VARIABLES)
         dist.set_debug_level(dist.DebugLevel.OFF)  # DETAIL would connect the ranks, through gloo.
         needs = (Feature.DRY_RUN, Observation.CALLS, Observation.WAITS, Observation.GROUPS)
         hooks.require(*needs, Observation.TENSOR_USES)

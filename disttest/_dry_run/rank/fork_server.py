@@ -20,7 +20,6 @@ from disttest._dry_run.rank.fake_peers import FakePeers
 from disttest._dry_run.rank.warm_up import warm_up
 from disttest._platform import ownership, processes
 from disttest._platform.imports import variables
-from disttest._platform.imports.inherited import INHERITED
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
 from disttest._rank.collection import LazyCollection
@@ -31,7 +30,6 @@ from disttest._rank.startup import RankStartup
 
 # A short test then ends before the first collection of garbage.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
-_OWN_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"})
 
 
 class ForkServer:
@@ -44,7 +42,6 @@ class ForkServer:
         self._settings = settings
         self._rank: RankSession | None = None
         self._process = RankEnvironment(order := startup.order)
-        INHERITED.never_start_over()
         if not settings.shares_start_up:
             self._rank = RankSession(self._serve(), config, None, FakePeers)
             return
@@ -108,17 +105,17 @@ class _Placeholder:
     """A plugin with no hooks."""
 
 
-class _StartUp(variables.Listener):
+class _StartUp:
     """The watch over pytest's start-up, for anything that might go another way in another rank."""
 
     def __init__(self) -> None:
         self._modules = set(sys.modules)
         self._has_read_own_variable = False
         self._watch = contextlib.ExitStack()
-        self._watch.enter_context(variables.reported_to(self))
+        self._watch.enter_context(variables.reads_reported(self._read))
 
-    def read(self, name: str, value: str | None) -> None:
-        self._has_read_own_variable |= name in _OWN_VARIABLES
+    def _read(self, name: str) -> None:
+        self._has_read_own_variable |= name in variables.OF_ONE_RANK
 
     def was_the_same_for_all(self) -> bool:
         self._watch.close()

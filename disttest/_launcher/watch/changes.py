@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from disttest._launcher.watch import messages
 from disttest._launcher.watch.file_events import FileEvents
-from disttest._launcher.watch.files import Change, HeldFiles, ProjectFiles
-from disttest._launcher.watch.sources import remove_doubtful_bytecode
+from disttest._launcher.watch.files import (
+    Change,
+    DataFiles,
+    HeldFiles,
+    ProjectFiles,
+    is_skipped_name,
+)
+from disttest._launcher.watch.sources import FileUses, Use, remove_doubtful_bytecode
 from disttest._launcher.watch.triggers import Triggers
 
 
@@ -22,9 +27,10 @@ class Changes:
         self._shown_from = os.path.join(os.path.realpath(workspace or os.getcwd()), "")
         self._project, self._held, self._triggers = ProjectFiles(), HeldFiles(), Triggers()
         self._project_events, self._held_events = FileEvents(wake), FileEvents(wake)
-        self._scratch: Path | None = None
-        self._sources: set[bytes] = set()
-        self._sources_read = 0
+        self._data = DataFiles()
+        self._held_data: set[str] = set()
+        self._roots = {self._shown_from}
+        self._uses: FileUses | None = None
         self._server_began_ns = self._run_began_ns = 0
         # pytest will say where the tests are, unless a broken setting keeps it from starting.
         self._project.add_folder(os.getcwd())
@@ -32,11 +38,13 @@ class Changes:
             if os.path.exists(path):
                 self._add_with_parents(path, Path.cwd())
 
-    def server_starting(self) -> None:
-        self._held, self._scratch, self._server_began_ns = HeldFiles(), None, time.time_ns()
+    def server_starting(self, scratch: Path) -> None:
+        self._held, self._held_data, self._uses = HeldFiles(), set(), FileUses(scratch)
+        self._server_began_ns = self._run_began_ns = time.time_ns()
 
     def server_started(self, started: messages.Started) -> None:
-        self._scratch = started.scratch
+        self._held.add(started.held, self._server_began_ns)
+        self._roots.add(os.path.join(os.path.realpath(started.root), ""))
         self._project.add_folder(str(started.root))
         for path in started.test_paths:
             self._add_with_parents(path, started.root)
@@ -44,32 +52,24 @@ class Changes:
                 self._project.add_folder(str(path), with_subfolders=True)
 
     def server_lost(self) -> None:
-        self._scratch = None
+        self._read_uses()  # The remedy may be in one of the files that it has read.
+        self._uses = None
 
-    def hold(self, files: Iterable[str]) -> None:
-        self._held.add(files, self._server_began_ns)
-
-    def run_starting(self) -> int:
-        """Returns the time, for comparison with those of files."""
+    def run_starting(self) -> None:
         self._triggers.begin_run()
         self._project.forget_lost_folders()
-        self._sources, self._sources_read, self._run_began_ns = set(), 0, time.time_ns()
-        if self._scratch is not None:
-            messages.source_list(self._scratch).unlink(missing_ok=True)
-        return self._run_began_ns
+        self._run_began_ns = self._uses.begin_run() if self._uses else time.time_ns()
 
     def run_ended(self) -> tuple[list[str], list[str]]:
         """What the run wrote last must not be taken for a change that came after it."""
-        changed, held = self._take(True, list(self._project.folders), ())
+        changed, held = self._take(True, None, ())
         new = filter(os.path.exists, self._triggers.after_run())
         return [*changed, *map(self._shown, new)], held
 
     def take(self, is_running: bool, everywhere: bool = False) -> tuple[list[str], list[str]]:
         """The names of the files that call for a run, and of those that call for a new server."""
         project, held = self._project_events.take(), self._held_events.take()
-        if everywhere:
-            return self._take(is_running, list(self._project.folders), list(self._held.folders))
-        return self._take(is_running, project, held)
+        return self._take(is_running, *((None, None) if everywhere else (project, held)))
 
     def take_outputs(self) -> list[str]:
         outputs, self._triggers.new_outputs = self._triggers.new_outputs, []
@@ -80,37 +80,47 @@ class Changes:
         self._held_events.close()
 
     def _take(
-        self, is_running: bool, project: Iterable[str], held: Iterable[str]
+        self, is_running: bool, project: Collection[str] | None, held: Collection[str] | None
     ) -> tuple[list[str], list[str]]:
-        changes = (self._new_sources() if is_running else []) + self._project.changes(project)
-        spoiled = self._held.changed(held)
+        """Looks in those folders. None stands for all."""
+        changes = self._project.changes(list(self._project.folders) if project is None else project)
+        changes += self._data.changes(self._data.folders if project is None else project)
+        changes += self._read_uses()  # Afterwards, since a write is noted before it is made.
+        spoiled = self._held.changed(self._held.folders if held is None else held)
         for path in (*spoiled, *(each.path for each in changes if not each.is_new)):
             remove_doubtful_bytecode(path)  # Also for the programs that tests start.
         triggers = self._triggers
         changed = triggers.during_run(changes) if is_running else triggers.while_idle(changes)
-        self._project_events.watch(self._project.folders)
+        changed = list(dict.fromkeys(changed))
+        steering = self._held_data.union(each.path for each in changes if each.may_steer_imports)
+        spoiled += filter(steering.__contains__, changed)
+        self._project_events.watch({*self._project.folders, *self._data.folders})
         self._held_events.watch(self._held.folders)
         return list(map(self._shown, changed)), list(map(self._shown, spoiled))
 
-    def _new_sources(self) -> list[Change]:
-        if self._scratch is None:
-            return []
-        with contextlib.suppress(OSError), messages.source_list(self._scratch).open("rb") as file:
-            file.seek(self._sources_read)
-            whole = file.read().rpartition(b"\0")[0]
-            self._sources_read += len(whole) + bool(whole)
-            new = set(filter(None, whole.split(b"\0"))) - self._sources
-            self._sources |= new
-            # Those in the run's temporary folder are the tests' work.
-            temporary = os.path.join(os.path.realpath(self._scratch), "")
-            paths = (os.path.realpath(os.fsdecode(each)) for each in new)
-            return [
-                change
-                for path in paths
-                if not path.startswith(temporary)
-                for change in self._project.add_source(path, self._run_began_ns)
-            ]
-        return []
+    def _read_uses(self) -> list[Change]:
+        """Returns those of the files that may have changed since they were read."""
+        changes = []
+        for use, file in self._uses.take() if self._uses else ():
+            is_python = file.endswith(".py")  # Some are read, and run, as settings.
+            if use is Use.HOLDS_MODULE or (use is Use.HOLDS_DATA and is_python):
+                self._held.add([file], self._server_began_ns)
+                continue
+            path = os.path.realpath(file)
+            if self._uses and path.startswith(os.path.realpath(self._uses.folder)):
+                continue  # It is the tests' own work.
+            if use is Use.WRITTEN:
+                self._triggers.note_output(path)
+            elif use is Use.IMPORTED or (is_python and self._is_projects(path)):
+                changes += self._project.add_source(path, self._run_began_ns)
+            elif use is Use.HOLDS_DATA or self._is_projects(path):
+                changes += self._data.add(path, self._run_began_ns)
+                self._held_data.update([path] if use is Use.HOLDS_DATA else [])
+        return changes
+
+    def _is_projects(self, path: str) -> bool:
+        inside = (path.removeprefix(root) for root in self._roots if path.startswith(root))
+        return any(not any(map(is_skipped_name, each.split(os.sep)[:-1])) for each in inside)
 
     def _add_with_parents(self, path: Path, root: Path) -> None:
         """A conftest.py may appear in any of them. Under Bazel, a file is a link to its source."""

@@ -9,8 +9,10 @@ import collections
 import contextlib
 import hashlib
 import os
+import re
 import time
 from collections.abc import Collection, Iterable
+from importlib.machinery import EXTENSION_SUFFIXES
 from typing import NamedTuple
 
 PYTEST_FILES = (
@@ -26,6 +28,8 @@ _SETTINGS = (".toml", ".ini", ".cfg", ".yaml", ".yml", ".json")
 _SKIPPED_FOLDERS = ("__pycache__", "node_modules", "disttest-report", "site-packages")
 _SKIPPED_IF_HOLDING = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 _LARGEST_COMPARED = 1 << 20
+_SETS_VARIABLES = re.compile(rb"environ(\[.*\] *=[^=]|\.(set|up|pop)|,)|(set|del|put|dot)env\(")
+_IMPORTS = re.compile(rb"^(from|import) ")
 
 
 class Stamp(NamedTuple):
@@ -79,6 +83,8 @@ def _differs(new: Stamp | None, old: Stamp | None) -> bool:
 class _Seen(NamedTuple):
     stamp: Stamp
     digest: bytes | None
+    variable_lines: int | None = None
+    """A hash of a Python file's lines that set variables, and of the imports that precede them."""
 
 
 class Change(NamedTuple):
@@ -88,10 +94,41 @@ class Change(NamedTuple):
     is_new: bool
     """It was not known before, and so may as well be something that the tests have made."""
     has_same_content: bool = False
+    may_steer_imports: bool = False
+    """It sets variables differently, which the modules that are kept imported may have read."""
 
     @property
-    def is_setting(self) -> bool:
-        return self.path.endswith(_SETTINGS)
+    def is_data(self) -> bool:
+        return not self.path.endswith((".py", *EXTENSION_SUFFIXES))
+
+
+class DataFiles:
+    """The files, other than modules, that the tests or their libraries have read or looked for."""
+
+    def __init__(self) -> None:
+        self._stamps: dict[str, dict[str, Stamp | None]] = collections.defaultdict(dict)
+
+    @property
+    def folders(self) -> Collection[str]:
+        return self._stamps.keys()
+
+    def add(self, path: str, read_after_ns: int) -> list[Change]:
+        """It may have changed between its reading and now."""
+        folder = os.path.dirname(path)
+        if path in self._stamps.get(folder, ()) or os.path.isdir(path) or not os.path.isdir(folder):
+            return []
+        self._stamps[folder][path] = stamp = stamp_of(path)
+        is_recent = stamp and read_after_ns <= stamp.changed_ns <= time.time_ns()
+        return [Change(path, is_new=False)] if is_recent else []
+
+    def changes(self, folders: Iterable[str]) -> list[Change]:
+        changes = []
+        for stamps in filter(None, map(self._stamps.get, folders)):
+            for path, old in stamps.items():
+                if _differs(new := stamp_of(path), old):
+                    stamps[path] = new
+                    changes.append(Change(path, is_new=False))
+        return changes
 
 
 class ProjectFiles:
@@ -159,10 +196,11 @@ class ProjectFiles:
             if old is not None and old.stamp == stamp:
                 now[path] = old
                 continue
-            now[path] = new = _Seen(stamp, _digest(path, stamp))
+            now[path] = new = _read(path, stamp)
             is_same = old is not None and new.digest is not None and old.digest == new.digest
             if old is None or not is_same or _differs(stamp, old.stamp):
-                changes.append(Change(path, old is None, is_same))
+                steers = new.variable_lines != (old and old.variable_lines)
+                changes.append(Change(path, old is None, is_same, steers))
         changes += [Change(path, is_new=False) for path in before.keys() - now.keys()]
         self._seen[folder] = now
         for each in subfolders if folder in self._trees else ():
@@ -187,11 +225,26 @@ class ProjectFiles:
 
 def _is_skipped(folder: os.DirEntry[str]) -> bool:
     signs = (os.path.join(folder.path, name) for name in _SKIPPED_IF_HOLDING)
-    return folder.name in _SKIPPED_FOLDERS or any(map(os.path.exists, signs))
+    return is_skipped_name(folder.name) or any(map(os.path.exists, signs))
 
 
-def _digest(path: str, stamp: Stamp) -> bytes | None:
+def is_skipped_name(folder: str) -> bool:
+    return folder.startswith(".") or folder in _SKIPPED_FOLDERS
+
+
+def _read(path: str, stamp: Stamp) -> _Seen:
     if stamp.size <= _LARGEST_COMPARED and os.path.isfile(path):
         with contextlib.suppress(OSError), open(path, "rb") as file:
-            return hashlib.blake2b(file.read(), digest_size=16).digest()
-    return None
+            content = file.read()
+            digest = hashlib.blake2b(content, digest_size=16).digest()
+            return _Seen(stamp, digest, _variable_lines(content) if path.endswith(".py") else None)
+    return _Seen(stamp, None)
+
+
+def _variable_lines(source: bytes) -> int | None:
+    lines = [
+        each for each in source.splitlines() if _SETS_VARIABLES.search(each) or _IMPORTS.match(each)
+    ]
+    while lines and not _SETS_VARIABLES.search(lines[-1]):
+        lines.pop()
+    return hash(tuple(lines)) if lines else None

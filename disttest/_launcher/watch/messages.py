@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 from disttest._platform.scratch import Scratch
-from disttest._protocol.imports import LibraryImport
+from disttest._protocol.imports import ImportPlan
 
 START_OVER_SIGNAL = signal.SIGRTMIN + 8
 """Makes a controller stop, and print no verdict."""
@@ -17,17 +17,11 @@ START_OVER_SIGNAL = signal.SIGRTMIN + 8
 class Started:
     """The server's word that it is ready for runs."""
 
-    scratch: Path
+    held: tuple[str, ...]
+    """The files that it has read, and will not read again."""
     test_paths: tuple[Path, ...]
     root: Path
     """pytest's rootdir."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Holding:
-    """The server's word that it has read these files, and will not read them again."""
-
-    files: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +30,7 @@ class Run:
 
     failed: frozenset[str]
     """The node ids of the tests that go first."""
-    began_ns: int
+    plan: ImportPlan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,14 +48,6 @@ class Ended:
 
 
 @dataclasses.dataclass(frozen=True)
-class HoldImports:
-    """The order to have these imported for later runs, and those packages no longer."""
-
-    libraries: tuple[LibraryImport, ...]
-    dropped: frozenset[str]
-
-
-@dataclasses.dataclass(frozen=True)
 class CaseOutcome:
     """A controller's word on one test."""
 
@@ -74,18 +60,12 @@ class RunResult:
     """A controller's last word."""
 
     exit_code: int
-    libraries: tuple[LibraryImport, ...]
-    unused: frozenset[str]
-    """The packages that were held for the run, and that none of its processes imported."""
-    unsuited: tuple[str, ...]
-    """Why the run is void, each as a sentence about a package that was held for it."""
+    plan: ImportPlan
+    """What the next run should find imported."""
+    outdated: str | None
+    """Why the run is void: what was kept imported for it is not what it would have imported."""
 
 
 def run_scratch(server: Scratch) -> Scratch:
     """The temporary folder of a run. It is in the server's, so a killed run leaves nothing."""
     return Scratch(server.root / server.root.name.replace("disttest", "run"))
-
-
-def source_list(scratch: Path) -> Path:
-    """The file to which every process of a run adds the user's files that it imports."""
-    return scratch / "sources"

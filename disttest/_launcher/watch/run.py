@@ -2,48 +2,49 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 from collections.abc import Generator
 
 import pytest
 
-from disttest._gang.import_times import ImportTimes
+from disttest._controller.import_relay import ImportRelay
+from disttest._gang.zygotes import Zygotes
 from disttest._launcher.watch import messages
 from disttest._platform.imports.inherited import INHERITED
-from disttest._platform.imports.refusals import Refusals
+from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._protocol.channel import Channel
-from disttest._protocol.imports import LibraryImport
-from disttest._zygote.client import ZYGOTE
+from disttest._protocol.imports import ImportPlan
 
 
 class WatchedRun:
     """The plugin that puts the last failures first, and reports to the supervisor."""
 
     def __init__(
-        self, config: pytest.Config, order: messages.Run, channel: Channel, refusals: Refusals
+        self, config: pytest.Config, order: messages.Run, channel: Channel, relay: ImportRelay
     ) -> None:
         self._config = config
         self._failed = order.failed
         self._channel = channel
-        self._refusals = refusals
-        self._refused_before = refusals.read().keys()
-        self._held = {name for name, package in INHERITED.packages.items() if package.can_hide}
-        self._times = ImportTimes.of(config)
+        self._relay = relay
+        self._zygotes = Zygotes.of(config)
+        self._known = {each.package for each in order.plan.listed.values()}
         self._failing: set[str] = set()
         self._is_void = False
+        self._outdated: str | None = None
         signal.signal(messages.START_OVER_SIGNAL, lambda *_: self._give_up())
 
     def report(self, exit_code: int) -> None:
-        libraries = dict(self._times.libraries)
-        zygote = self._config.stash[ZYGOTE]
-        for order in (*zygote.libraries.values(), *map(LibraryImport, zygote.imported)):
-            libraries.setdefault(order.module, order)
-        asked = (order.package for order in libraries.values())
-        unused = frozenset(self._held.difference(INHERITED.taken, self._times.taken, asked))
-        self._channel.send(
-            messages.RunResult(exit_code, tuple(libraries.values()), unused, self._unsuited())
-        )
+        plan, outdated = self._zygotes.plan, self._outdated or self._unsuited()
+        # What a library has done to torch stays, and may be all that makes the tests pass.
+        unused = [name for name, is_used in self._zygotes.times.uses.items() if not is_used]
+        unused = [name for name in unused if name not in self._relay.packages]
+        if outdated:
+            plan = ImportPlan(unsuited=plan.unsuited)
+        elif unused and exit_code == 0:
+            plan.late, outdated = {}, f"the tests no longer import {min(unused)}"
+        self._channel.send(messages.RunResult(exit_code, plan, outdated))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
@@ -52,12 +53,13 @@ class WatchedRun:
         return result
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self) -> None:
-        self._check_libraries()
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        self._outdated = self._unsuited() or self._change_of_imports(not session.testsfailed)
+        if self._outdated and not self._is_void:
+            self._give_up()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._check_libraries()
         nodeid = report.nodeid
         if report.failed:
             self._failing.add(nodeid)
@@ -66,13 +68,23 @@ class WatchedRun:
             if has_failed != (nodeid in self._failed):
                 self._channel.send(messages.CaseOutcome(nodeid, has_failed))
 
-    def _unsuited(self) -> tuple[str, ...]:
-        reasons = self._refusals.read().items()
-        return tuple(f"{name} {why}" for name, why in reasons if name not in self._refused_before)
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self) -> None:
+        if not self._is_void:
+            with contextlib.suppress(InfrastructureFailure):
+                self._zygotes.hold_for_next_run()
 
-    def _check_libraries(self) -> None:
-        if not self._is_void and INHERITED.packages and self._unsuited():
-            self._give_up()
+    def _unsuited(self) -> str | None:
+        return next((f"{name} {why}" for name, why in INHERITED.unsuited.items()), None)
+
+    def _change_of_imports(self, has_seen_all: bool) -> str | None:
+        """The holders have imported the libraries of an earlier run, in that run's order."""
+        held = list(INHERITED.uses)
+        now = [name for name in self._relay.packages if name in held or name not in self._known]
+        if has_seen_all and (gone := [name for name in held if name not in now]):
+            return f"the tests no longer import {gone[0]}"
+        moved = ((name, other) for name, other in zip(now, held, strict=False) if name != other)
+        return next((f"the tests now import {name} before {other}" for name, other in moved), None)
 
     def _give_up(self) -> None:
         """Ends as if interrupted, so that fixtures are torn down, but says nothing of it."""

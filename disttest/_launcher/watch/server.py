@@ -14,18 +14,22 @@ from pathlib import Path
 import pytest
 
 from disttest._config.bazel import BazelEnvironment
+from disttest._gang import held_store
+from disttest._gang.zygotes import Zygotes
 from disttest._launcher import split
 from disttest._launcher.watch import messages
 from disttest._launcher.watch.files import PYTEST_FILES
 from disttest._launcher.watch.run import WatchedRun
-from disttest._launcher.watch.sources import SourceFinder
+from disttest._launcher.watch.sources import FileRecorder
 from disttest._platform import ownership, processes
 from disttest._platform.imports import lookup
 from disttest._platform.imports.inherited import INHERITED
-from disttest._platform.imports.refusals import Refusals
+from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._platform.scratch import Scratch
 from disttest._protocol.channel import Channel
+from disttest._protocol.imports import HolderSpec, ImportPlan, TorchImport
 from disttest._rank.startup import RankStartup
+from disttest._zygote.client import Zygote
 from disttest._zygote.fork_point import ForkPoint
 from disttest._zygote.holder import ChildStarted
 from disttest._zygote.holders import Holders
@@ -38,9 +42,19 @@ _NEEDED_BY_EVERY_RUN = ("disttest._controller.scheduler", "disttest._controller.
 class Server:
     """The state of the server. A controller inherits it."""
 
-    def __init__(self, channel: Channel, sources: SourceFinder) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        scratch: Scratch,
+        recorder: FileRecorder,
+        zygotes: dict[int | None, Zygote],
+    ) -> None:
         self._channel = channel
-        self._sources = sources
+        self._scratch = scratch
+        self._run_scratch = messages.run_scratch(scratch)
+        self._recorder = recorder
+        self._zygotes = zygotes
+        """They outlive each run, with their holders, and are lent to its controller."""
         self._controller: int | None = None
         self._run: WatchedRun | None = None
 
@@ -52,24 +66,33 @@ class Server:
 
     def _serve(self, config: pytest.Config) -> RankStartup | None:
         """Returns None in each controller, and a RankStartup in each rank."""
-        self._scratch = scratch = Scratch.create()
-        self._run_scratch = messages.run_scratch(scratch)
+        self._recorder.put_first()
+        zygotes = split.start_zygotes(config, self._run_scratch, self._zygotes)
+        if isinstance(zygotes, RankStartup):
+            self._recorder.begin_run()
+            return zygotes
+        self._zygotes = zygotes
         self._subreaper = Subreaper()
-        self._refusals = Refusals.in_scratch(scratch.root)
-        self._holders = Holders(self._refusals, self._channel, self._leave, knows_ranks=False)
+        self._holders = Holders(None, self._leave)
+        held_store.reserved_port()  # So that it is the same in every run.
         server = os.getpid()
         try:
-            self._channel.send(messages.Holding(_files_read(config)))
-            self._channel.send(messages.Started(scratch.root, _test_paths(config), config.rootpath))
+            self._channel.send(
+                messages.Started(_files_read(config), _test_paths(config), config.rootpath)
+            )
             self._loop()
         except ChildStarted as born:
             assert isinstance(born.message, messages.Run)
-            return self._become_controller(config, born.message, Channel(born.fds[0]))
+            self._become_controller(config, born.message, *map(Channel, born.fds))
+            return None
+        except InfrastructureFailure as failure:
+            print(f"disttest: error: {failure}", file=sys.stderr, flush=True)
         finally:
             if os.getpid() == server:
+                Zygote.close_all(zygotes.values())
                 processes.end_descendants()
                 self._run_scratch.remove()
-                scratch.remove()
+                self._scratch.remove()
         os._exit(0)
 
     def _loop(self) -> None:
@@ -77,53 +100,66 @@ class Server:
             for pid, code in self._subreaper.wait([self._channel, *self._holders.channels]):
                 if pid == self._controller:
                     self._controller = None
-                    self._holders.end_other_descendants()
-                    self._run_scratch.remove()
+                    self._clean_up()
                     self._channel.send(messages.Ended(code))
             self._holders.advance()
             for order in self._channel.drain():
                 if not self._channel.at_end:
                     self._obey(order)
-            if self._holders.files:
-                self._channel.send(messages.Holding(tuple(self._holders.files)))
-                self._holders.files.clear()
+
+    def _clean_up(self) -> None:
+        self._holders.end_other_descendants([each.pid for each in self._zygotes.values()])
+        for zygote in self._zygotes.values():
+            zygote.sweep()
+        self._run_scratch.remove()
 
     def _obey(self, order: object) -> None:
         match order:
             case messages.Run():
-                fds = self._channel.take_fds(1)
-                (self._run_scratch.root / "tmp").mkdir(parents=True)
-                self._controller = self._holders.fork(order, fds, {})
-                os.close(fds[0])
+                (self._run_scratch.root / "tmp").mkdir(parents=True, exist_ok=True)
+                self._run_scratch.make_temporary_folder()
+                spec = self._hold(order.plan)
+                fds = [
+                    *self._channel.take_fds(1),
+                    *(each.lend() for each in self._zygotes.values()),
+                ]
+                self._controller = self._holders.fork(order, fds, spec, self._channel)
+                for fd in fds:
+                    os.close(fd)
             case messages.SendSignal(number) if self._controller is not None:
                 os.kill(self._controller, number)
-            case messages.HoldImports(libraries, dropped):
-                if dropped:
-                    self._holders.drop(set(dropped))
-                for library in libraries:
-                    if library.module not in sys.modules:
-                        self._holders.add(library)
-                self._holders.advance()
+            case ImportPlan():
+                self._hold(order)
+
+    def _hold(self, plan: ImportPlan) -> HolderSpec:
+        """Gets the controller's own holder ready."""
+        parts = tuple(name for name, each in plan.listed.items() if each.package == "torch")
+        self._holders.add_torch_parts(TorchImport(parts, dict(os.environ)))
+        self._holders.hold(spec := plan.add_to(HolderSpec(), with_late=False))
+        return spec
 
     def _leave(self) -> None:
         self._subreaper.leave()
         self._channel.close()
+        for zygote in self._zygotes.values():
+            zygote.leave()
 
     def _become_controller(
-        self, config: pytest.Config, order: messages.Run, channel: Channel
-    ) -> RankStartup | None:
+        self, config: pytest.Config, order: messages.Run, channel: Channel, *lent: Channel
+    ) -> None:
         restore_signals()
         importlib.invalidate_caches()
         INHERITED.seconds.clear()  # An earlier run has paid for them.
-        self._sources.begin_run(messages.source_list(self._scratch.root), order.began_ns)
-        bazel = BazelEnvironment.read()
-        if startup := split.split(config, self._run_scratch, bazel, time.monotonic()):
-            channel.close()
-            return startup
-        self._run = WatchedRun(config, order, channel, self._refusals)
+        self._recorder.begin_run()
+        started = {
+            seed: Zygote(zygote.pid, own, wait=lambda: None)
+            for (seed, zygote), own in zip(self._zygotes.items(), lent, strict=True)
+        }
+        zygotes = Zygotes(config, self._run_scratch, started, order.plan)
+        relay = split.become_controller(config, zygotes, BazelEnvironment.read(), time.monotonic())
+        self._run = WatchedRun(config, order, channel, relay)
         self._run_process = os.getpid()
         config.pluginmanager.register(self._run)
-        return None
 
     def _end_run(self, code: int) -> None:
         if self._run is not None and os.getpid() == self._run_process:

@@ -20,7 +20,7 @@ from disttest._launcher.watch.changes import Changes
 from disttest._platform import descriptors, processes
 from disttest._platform.scratch import Scratch
 from disttest._protocol.channel import Channel
-from disttest._protocol.imports import LibraryImport
+from disttest._protocol.imports import ImportPlan
 
 INTERRUPTED = 2
 # How long a run that has been told to stop may take to tear its fixtures down.
@@ -69,7 +69,7 @@ class Supervisor:
         self._must_run = self._must_restart = True
         self._stop_signal: int | None = None
         self._failed: set[str] = set()
-        self._held: dict[str, LibraryImport] = {}
+        self._plan = ImportPlan()
 
     def run(self) -> int:
         processes.adopt_orphans()
@@ -119,7 +119,7 @@ class Supervisor:
         for path in self._changes.take_outputs():
             self._say(f"the tests seem to write {path}; only a change between runs will count")
         if held and not self._must_restart:
-            self._say(f"{_listed(held)} changed, and is read only at the start: restarting")
+            self._say(f"{_listed(held)} changed, and bears on what is kept imported: restarting")
         elif changed and not self._must_run:
             again = "running again" if self._stage is Phase.IDLE else "starting over"
             self._say(f"{_listed(changed)} changed: {again}")
@@ -139,17 +139,15 @@ class Supervisor:
         channel = self._server[1]
         for message in channel.drain():
             match message:
-                case messages.Holding(files):
-                    self._changes.hold(files)
                 case messages.Started():
-                    self._scratch, self._stage = Scratch(message.scratch), Phase.IDLE
+                    self._stage = Phase.IDLE
                     self._changes.server_started(message)
                 case messages.Ended(code):
                     self._conclude(code)
         if channel.at_end:
             was_starting = self._stage is Phase.STARTING
-            self._end_server()
             self._changes.server_lost()
+            self._end_server()
             if self._stop_signal is None:
                 self._must_run &= not was_starting
                 what = "the tests could not be started" if was_starting else "its server was killed"
@@ -157,14 +155,15 @@ class Supervisor:
 
     def _start_server(self) -> None:
         self._end_server()
-        self._changes.server_starting()
-        self._server = server_start.start(self._arguments)
-        self._stage, self._must_restart, self._held = Phase.STARTING, False, {}
+        self._scratch = Scratch.create()
+        self._changes.server_starting(self._scratch.root)
+        self._server = server_start.start(self._arguments, self._scratch)
+        self._stage, self._must_restart, self._plan = Phase.STARTING, False, ImportPlan()
 
     def _start_run(self) -> None:
         self._run, far = Channel.pair()
-        began_ns = self._changes.run_starting()
-        self._send(messages.Run(frozenset(self._failed), began_ns), far)
+        self._changes.run_starting()
+        self._send(messages.Run(frozenset(self._failed), self._plan), far)
         os.close(far)
         self._stage, self._must_run, self._result = Phase.RUNNING, False, None
 
@@ -187,19 +186,11 @@ class Supervisor:
             self._say(f"the run {verdict}. Waiting for changes; Ctrl-C ends")
 
     def _update_imports(self, result: messages.RunResult) -> None:
-        for reason in result.unsuited:
-            self._say(f"{reason}, and so cannot be held imported: starting over")
-        # What a library has done to torch stays, and may be all that makes the tests pass.
-        unused = result.unused if result.exit_code == 0 and not self._must_run else frozenset()
-        dropped = unused & {each.package for each in self._held.values()}
-        if dropped:
-            self._say(f"the tests no longer import {_listed(sorted(dropped))}: running without")
-            self._held = {k: v for k, v in self._held.items() if v.package not in unused}
-        new = [each for each in result.libraries if each.module not in self._held]
-        self._held.update((each.module, each) for each in new)
-        self._must_run |= bool(dropped or result.unsuited)
-        if new or dropped:
-            self._send(messages.HoldImports(tuple(new), unused if dropped else frozenset()))
+        if result.outdated and not self._must_run:
+            self._say(f"{result.outdated}: running again with new imports")
+            self._must_run = True
+        self._plan = result.plan
+        self._send(result.plan)
 
     def _send(self, message: object, *fds: int) -> None:
         assert self._server is not None

@@ -14,6 +14,7 @@ class Triggers:
         self.new_outputs: list[str] = []
         """Files that have just been taken for the tests' own. The user should be told."""
         self._outputs: set[str] = set()
+        self._written: set[str] = set()
         self._changed_in_run: set[str] = set()
         self._changed_in_last_run: set[str] = set()
         self._last_saw_new_file = False
@@ -22,6 +23,10 @@ class Triggers:
     def begin_run(self) -> None:
         self._changed_in_last_run, self._changed_in_run = self._changed_in_run, set()
         self._last_saw_new_file, self._new_files = bool(self._new_files), []
+
+    def note_output(self, path: str) -> None:
+        """For a file that a process of the tests has opened for writing."""
+        self._written.add(path)
 
     def while_idle(self, changes: Iterable[Change]) -> list[str]:
         paths = [change.path for change in changes]
@@ -35,14 +40,15 @@ class Triggers:
         paths = []
         for change in changes:
             path = change.path
-            if change.has_same_content or path in self._outputs:
+            is_written = change.is_data and path in self._written
+            if change.has_same_content or is_written or path in self._outputs:
                 continue
-            if change.is_new and change.is_setting:
+            if change.is_new and change.is_data:
                 self._changed_in_run.add(path)
                 self._outputs.add(path)
             elif change.is_new:
                 self._new_files.append(path)
-            elif change.is_setting and path in self._changed_in_last_run:
+            elif change.is_data and path in self._changed_in_last_run:
                 self._outputs.add(path)
                 self.new_outputs.append(path)
             elif path not in self._new_files:

@@ -1,159 +1,160 @@
-"""Keeps inherited libraries out of sys.modules until the user's code imports them.
+"""Keeps a holder's libraries out of sys.modules until the user's code imports them.
 
-At that moment the process can tell whether its own import would have given the same.
+At that moment the process can tell whether it is in the state that the holder was in.
 """
 
 from __future__ import annotations
 
-import atexit
 import collections
 import contextlib
 import copy
-import importlib.util
+import dataclasses
+import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
-from types import ModuleType
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.machinery import ModuleSpec
+from types import FunctionType, ModuleType
 from typing import Any
 
 from disttest._platform import ownership, pytest_private, rank_coverage
 from disttest._platform.imports import lookup, variables
-from disttest._platform.imports.package import Package, patched_by_the_user
+from disttest._platform.imports.generators import Generators
+from disttest._platform.imports.log import ImportLog, Refusal
+from disttest._protocol.imports import LibraryImport
+
+# Where tests patch torch to steer a library's import.
+_OFTEN_PATCHED = ("torch", "torch.cuda", "torch.distributed", "torch.nn.functional")
+
+
+@dataclasses.dataclass(eq=False)
+class HeldImport:
+    """The record of an import that a holder has made."""
+
+    order: LibraryImport
+    is_first: bool
+    """It loaded its package, which so far nothing else had needed."""
+    variables: Mapping[str, str]
+    """All of them, as the import found them."""
+    writes: Mapping[str, str | None]
+    looked_for: frozenset[str]
+    warned: Sequence[warnings.WarningMessage]
 
 
 class InheritedImports:
-    """The libraries that this process has inherited, and the finder that hands them out."""
+    """The imports that this process has inherited, and the finder that hands them out."""
 
     def __init__(self) -> None:
-        self.packages: dict[str, Package] = {}
+        self.held: list[HeldImport] = []
+        self.generators = Generators()
         self.seconds: dict[str, float] = collections.defaultdict(float)
-        """What their imports took in this run."""
-        self.taken: list[str] = []
+        """What the imports took, unless an earlier fork has been charged with that."""
+        self.uses: dict[str, bool] = {}
+        """For each package that was hidden, whether it has been shown."""
         self.unsuited: dict[str, str] = {}
-        self.can_start_over = True
-        """Whether the work of this process is done again if a package turns out not to suit it."""
-        self._has_one_chance = False
+        self._log: ImportLog | None = None
+        self._ignored: frozenset[str] = frozenset()
         self._hidden: dict[str, dict[str, ModuleType]] = {}
-        self._extensions: dict[str, ModuleType] = {}
-        self._unsettled: list[tuple[Package, int]] = []
 
-    def hide_all(self) -> None:
-        """For a new fork of the process that has made the imports."""
-        self.taken, self.unsuited, self.can_start_over = [], {}, True
-        self._unsettled = [(each, -1) for each in self.packages.values() if not each.can_hide]
-        names = {name for name, each in self.packages.items() if each.can_hide}
-        for module in [name for name in sys.modules if lookup.package_of(name) in names]:
-            self._hidden.setdefault(lookup.package_of(module), {})[module] = sys.modules.pop(module)
-        if self._hidden:
-            lookup.put_first(self)
-
-    def never_start_over(self) -> None:
-        """For a process whose forks are not replaced. They run an unsuitable package anew."""
-        self._has_one_chance = True
-
-    def show_all(self) -> None:
-        """For a process that is to add to the packages, and runs no test itself."""
-        while self._hidden:
-            sys.modules.update(self._hidden.popitem()[1])
-
-    def has(self, module: str) -> bool:
-        return module in self._hidden.get(lookup.package_of(module), ())
+    def hide(self, log: ImportLog | None, is_shared: bool) -> None:
+        """For a new fork of the holder."""
+        self._log, self._ignored = log, variables.OF_ONE_RANK if is_shared else frozenset()
+        self._hidden = {each.order.package: {} for each in self.held if each.is_first}
+        self.uses = dict.fromkeys(self._hidden, False)
+        for name in [name for name in sys.modules if lookup.package_of(name) in self._hidden]:
+            self._hidden[lookup.package_of(name)][name] = sys.modules.pop(name)
+        for each in self.held:
+            if each.order.package not in self._hidden:
+                variables.apply(each.writes)
+        lookup.put_first(self)
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
         """Around the import of test files.
 
         A package comes with all its submodules, also those that the files import only after they
-        have set a variable. So what those have read is compared again at the end.
+        have set a variable. So the values that those saw are compared at the end.
         """
-        before, self.can_start_over = self.can_start_over, True
         try:
             yield
         finally:
-            self.can_start_over = before
-            for package, turn in self._unsettled:
-                if name := package.changed_variable(self.packages.values(), after=turn):
-                    self._refuse(package, _reads(name))
+            for each in self.held:
+                order = each.order
+                if not (each.is_first or order.is_late or order.package in self._hidden):
+                    names = order.changes.keys() & variables.without_harness(os.environ)
+                    self._object(order.module, self._difference(each, names))
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> ModuleSpec | None:
-        if name not in self._hidden and name not in self._extensions:
+        if name not in self._hidden or (real := lookup.find_after(self, name, path)) is None:
             return None
-        if (real := lookup.find_after(self, name, path)) is None:
-            return None
-        module = self._extensions.get(name) or self._hidden[name].get(name)
-        if real.has_location and lookup.file_of(module) not in (real.origin, None):
+        if real.has_location and lookup.file_of(self._hidden[name][name]) != real.origin:
             return real  # Another module of that name comes first here.
         spec = copy.copy(real)
         spec.loader = _Loader(self, real)  # type: ignore[assignment]
         return spec
 
-    def take(self, name: str) -> bool:
-        """Puts a package in sys.modules, with those that it needs. False if it must be run anew."""
-        if name in self._extensions:
-            sys.modules[name] = self._extensions.pop(name)
-            return True
-        if name not in self._hidden:
-            return False
-        packages = self._with_needs(name)
-        reasons = {each: why for each in packages if (why := self._objection(each, packages, name))}
-        if not reasons and (patched := patched_by_the_user()):
-            reasons[self.packages[name]] = f"is imported after the tests have replaced {patched}"
-        for package, reason in reasons.items():
-            self._refuse(package, reason)
-        if reasons and (self._has_one_chance or not self.can_start_over):
-            self._discard({each.name for each in reasons})
-            return False
-        for package in packages:
-            sys.modules.update(self._hidden.pop(package.name))
-            self.taken.append(package.name)
-            self._unsettled.append((package, self.packages[name].turn))
-        for package in sorted(packages, key=lambda each: each.turn):
-            _repeat_effects(package)
-        return True
+    def take(self, package: str) -> None:
+        """Puts a package in sys.modules, after those that came before it: it may need any."""
+        for each in self.held:
+            if each.is_first and each.order.package == package:
+                self._object(package, self._objection(each))
+                del sys.modules[package]  # importlib's stand-in.
+                self._show(package)
+                return
+            if each.is_first and each.order.package in self._hidden:
+                self._show(each.order.package)
 
-    def _with_needs(self, name: str) -> list[Package]:
-        found = [self.packages[name]]
-        for package in found:
-            needed = (self.packages[each] for each in package.needs if each in self._hidden)
-            found.extend(each for each in needed if each not in found)
-        return found
+    def _show(self, package: str) -> None:
+        self.uses[package] = True
+        for name, module in self._hidden.pop(package).items():
+            sys.modules.setdefault(name, module)
+        for each in self.held:
+            if each.order.package == package:
+                variables.apply(each.writes)
+                for seen in each.warned:
+                    warnings.warn_explicit(seen.message, seen.category, seen.filename, seen.lineno)
 
-    def _objection(self, package: Package, companions: list[Package], asked: str) -> str | None:
-        name, modules = package.name, self._hidden[package.name]
-        if variable := package.changed_variable(companions):
-            return _reads(variable)
-        if name != asked and name in sys.modules:
-            return "is replaced in sys.modules by the tests"
-        if stand_in := next(filter(_is_provided, package.missing), None):
-            return f"looks for {stand_in}, which the tests provide"
-        file, spec = lookup.file_of(modules.get(name)), lookup.find_after(self, name, None)
-        if file is not None and (spec is None or spec.origin not in (file, None)):
-            return "is hidden by another module of that name"
+    def _objection(self, first: HeldImport) -> str | None:
+        name, modules = first.order.package, self._hidden[first.order.package]
+        names = variables.without_harness({**first.variables, **os.environ})
+        if difference := self._difference(first, set(names)):
+            return difference
+        last = max(at for at, each in enumerate(self.held) if each.order.package == name)
+        looked_for = frozenset().union(*(each.looked_for for each in self.held[: last + 1]))
+        if stand_ins := looked_for & lookup.stand_ins():
+            return f"may use {min(stand_ins)}, which the tests provide"
+        if patched := _patched_by_the_user():
+            return f"is imported after the tests have replaced {patched}"
+        file = lookup.file_of(modules[name])
         if file is not None and ownership.is_user(file):
             return "is part of the code under test"
         if pytest_private.lacks_rewritten_asserts(modules):
             return "has its asserts rewritten by pytest"
-        if rank_coverage.measures(name, file):
-            return "is measured for coverage"
+        return "is measured for coverage" if rank_coverage.measures(name, file) else None
+
+    def _difference(self, held: HeldImport, names: set[str]) -> str | None:
+        for name in sorted(names - self._ignored):
+            value, seen = os.environ.get(name), held.variables.get(name)
+            # What the libraries set comes in another order here.
+            written = [each.writes[name] for each in self.held if name in each.writes]
+            is_theirs = name not in held.order.changes and (
+                value in written or (value is None and seen in written)
+            )
+            if value != seen and not is_theirs:
+                return f"is imported after {name} is set, whose value differs between processes"
         return None
 
-    def _refuse(self, package: Package, reason: str) -> None:
-        self.unsuited.setdefault(package.name, reason)
-        package.refusals.add(package.name, reason)
-
-    def _discard(self, names: set[str]) -> None:
-        """With all that need them. Compiled modules are kept, since many load only once."""
-        for name in [each for each in self._hidden if _any_in(self._with_needs(each), names)]:
-            for module_name, module in self._hidden.pop(name).items():
-                if (lookup.file_of(module) or "").endswith(tuple(EXTENSION_SUFFIXES)):
-                    self._extensions[module_name] = module
+    def _object(self, module: str, reason: str | None) -> None:
+        if reason is not None and module not in self.unsuited:
+            self.unsuited[module] = reason
+            if self._log is not None:
+                self._log.add(Refusal(module, reason, was_given=True))
 
 
 class _Loader:
-    """The loader of an inherited module. For all but loading, it is the real one."""
+    """The loader of an inherited package. For all but loading, it is the real one."""
 
     def __init__(self, inherited: InheritedImports, real: ModuleSpec) -> None:
         self._inherited = inherited
@@ -166,43 +167,25 @@ class _Loader:
         """importlib hands out whatever is in sys.modules afterwards."""
         __tracebackhide__ = True
         real = self._real
-        if sys.modules.get(real.name) is not stand_in:  # The caller wants a copy of its own.
+        if sys.modules.get(real.name) is stand_in and not self._inherited.uses[real.name]:
+            self._inherited.take(real.name)
+        elif real.loader is not None:  # The caller wants a copy of its own.
             stand_in.__spec__, stand_in.__loader__ = real, real.loader
-            module = stand_in
-        elif self._inherited.take(real.name):
-            return
-        else:
-            module = sys.modules[real.name] = importlib.util.module_from_spec(real)
-        if real.loader is not None:
-            real.loader.exec_module(module)
+            real.loader.exec_module(stand_in)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real.loader, name)
 
 
-def _is_provided(name: str) -> bool:
-    """Whether the user has put a mock in sys.modules, or a module of their own."""
-    if (module := sys.modules.get(name)) is None:
-        return False
-    if file := lookup.file_of(module):
-        return ownership.is_user(file)
-    return not isinstance(getattr(module, "__spec__", None), ModuleSpec)
-
-
-def _any_in(packages: list[Package], names: set[str]) -> bool:
-    return any(each.name in names for each in packages)
-
-
-def _reads(variable: str) -> str:
-    return f"reads {variable}, whose value differs between processes"
-
-
-def _repeat_effects(package: Package) -> None:
-    variables.apply(package.writes)
-    for handler in package.exit_handlers:
-        atexit.register(handler)
-    for each in package.warned:
-        warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+def _patched_by_the_user() -> str | None:
+    """A function of torch's in whose place the user's code has put a mock, or its own."""
+    mock = getattr(sys.modules.get("unittest.mock"), "NonCallableMock", ())
+    for module in _OFTEN_PATCHED:
+        for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
+            is_own = type(value) is FunctionType and ownership.is_user(value.__code__.co_filename)
+            if is_own or issubclass(type(value), mock):
+                return f"{module}.{name}"
+    return None
 
 
 INHERITED = InheritedImports()

@@ -32,6 +32,18 @@ def owner_of_spec(spec: ModuleSpec) -> Owner | None:
     return owner_of(spec.origin) if spec.origin and spec.has_location else None
 
 
+def stand_ins() -> frozenset[str]:
+    """The top-level names in sys.modules that stand for a mock, or for a module of the user's."""
+    modules = list(sys.modules.items())
+    return frozenset(name for name, module in modules if "." not in name and _is_stand_in(module))
+
+
+def _is_stand_in(module: object) -> bool:
+    if file := file_of(module):
+        return owner_of(file) is Owner.USER
+    return not isinstance(getattr(module, "__dict__", {}).get("__spec__"), ModuleSpec)
+
+
 def file_of(module: object) -> str | None:
     """Never runs the `__getattr__` of a lazy module."""
     try:

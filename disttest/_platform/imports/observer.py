@@ -13,6 +13,7 @@ from time import perf_counter  # By name, or a test's mock would get the call.
 from types import FrameType
 
 from disttest._platform.imports import lookup
+from disttest._platform.imports.variables import changes
 from disttest._platform.ownership import Owner, is_user
 from disttest._protocol.imports import LibraryImport
 
@@ -72,8 +73,9 @@ class ImportObserver:
         package = ".".join(spec.name.split(".")[:parts])
         self._running.append(_Running(package, perf_counter(), variables))
         if variables is not None and (owner is Owner.TORCH or _is_for_the_user(sys._getframe())):
-            changes = _changes(self._variables, variables)
-            order = LibraryImport(spec.name, changes, tuple(map(str, sys.path)))
+            stand_ins = frozenset() if owner is Owner.TORCH else lookup.stand_ins()
+            path = tuple(map(str, sys.path))
+            order = LibraryImport(spec.name, changes(self._variables, variables), path, stand_ins)
             self._running[-1].order = order
             self._on_begin(order)
 
@@ -86,7 +88,7 @@ class ImportObserver:
         else:
             self.total_seconds += seconds
         if ended.variables is not None:  # What a library sets, it will set again.
-            for name, value in _changes(ended.variables, dict(os.environ)).items():
+            for name, value in changes(ended.variables, os.environ).items():
                 if value is None:
                     self._variables.pop(name, None)
                 else:
@@ -109,11 +111,6 @@ def _spec_class(begin: Callable[[ModuleSpec], None], end: Callable[[], None]) ->
                 end()
 
     return ObservedSpec
-
-
-def _changes(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str | None]:
-    names = {*before, *after}
-    return {name: after.get(name) for name in names if before.get(name) != after.get(name)}
 
 
 def _is_for_the_user(frame: FrameType | None) -> bool:

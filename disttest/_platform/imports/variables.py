@@ -1,30 +1,36 @@
-"""Shows which environment variables a piece of Python code reads and writes."""
+"""The environment variables that matter to an import."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import sys
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
-from unittest import mock
 
-# A copy of os.environ may be used for anything. These modules use only the names that begin so.
-_PREFIXES = {"fsspec.config": "FSSPEC_", "ctypes.util": "LD_", "platform": "PATH", "uuid": "PATH"}
-_GO_BETWEENS = (__name__, "os", "collections.abc")
+OF_ONE_RANK = frozenset({"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "SLURM_PROCID"})
+_OF_TORCHRUN = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
+)
+# pytest, coverage, torch and disttest set or remove these as they go.
+_OF_HARNESS = re.compile(
+    r"(PYTEST|COV_CORE|COVERAGE|PYTORCH_NVML)_.*|TORCHINDUCTOR_CACHE_DIR|TMPDIR"
+)
 
 
-class Listener:
-    """What is told of each use of os.environ. A value of None is that of an unset variable."""
+def is_torchruns(name: str) -> bool:
+    """Whether torchrun, and so disttest, sets it for each rank."""
+    return _OF_TORCHRUN.fullmatch(name) is not None
 
-    def read(self, name: str, value: str | None) -> None:
-        pass
 
-    def wrote(self, name: str, value: str | None) -> None:
-        pass
+def without_harness(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if not _OF_HARNESS.fullmatch(name)}
 
-    def listed(self, names: list[str]) -> None:
-        pass
+
+def changes(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str | None]:
+    """None stands for a variable that has been removed."""
+    names = {*before, *after}
+    return {name: after.get(name) for name in names if before.get(name) != after.get(name)}
 
 
 def apply(changes: Mapping[str, str | None]) -> None:
@@ -35,46 +41,18 @@ def apply(changes: Mapping[str, str | None]) -> None:
             os.environ[name] = value
 
 
-def prefix_of_interest() -> str:
-    """For a Listener: how the names begin that matter to the code which is using os.environ."""
-    frame = sys._getframe(2)
-    while frame.f_back is not None and frame.f_globals.get("__name__") in _GO_BETWEENS:
-        frame = frame.f_back
-    return _PREFIXES.get(frame.f_globals.get("__name__", ""), "")
-
-
 @contextlib.contextmanager
-def reported_to(listener: Listener) -> Iterator[None]:
-    """Every method of os.environ and os.environb, and os.getenv, goes through these four."""
+def reads_reported(tell: Callable[[str], None]) -> Iterator[None]:
+    """For work that is done once for many ranks, and so must not ask which rank it is for."""
     kind: Any = type(os.environ)
-    get, put, delete, iterate = kind.__getitem__, kind.__setitem__, kind.__delitem__, kind.__iter__
+    get = kind.__getitem__
 
     def get_and_tell(self: object, key: Any) -> object:
-        try:
-            value = get(self, key)
-        except KeyError:
-            listener.read(os.fsdecode(key), None)
-            raise
-        listener.read(os.fsdecode(key), os.fsdecode(value))
-        return value
+        tell(os.fsdecode(key))
+        return get(self, key)
 
-    def put_and_tell(self: object, key: Any, value: Any) -> None:
-        put(self, key, value)
-        listener.wrote(os.fsdecode(key), os.fsdecode(value))
-
-    def delete_and_tell(self: object, key: Any) -> None:
-        delete(self, key)
-        listener.wrote(os.fsdecode(key), None)
-
-    def iterate_and_tell(self: object) -> object:
-        listener.listed(list(map(os.fsdecode, iterate(self))))
-        return iterate(self)
-
-    with mock.patch.multiple(
-        kind,
-        __getitem__=get_and_tell,
-        __setitem__=put_and_tell,
-        __delitem__=delete_and_tell,
-        __iter__=iterate_and_tell,
-    ):
+    kind.__getitem__ = get_and_tell  # Every other way to read a variable goes through it.
+    try:
         yield
+    finally:
+        kind.__getitem__ = get
