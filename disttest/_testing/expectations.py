@@ -17,6 +17,8 @@ _HOW_TO_ACCEPT = (
     "To accept the new output, run the test with --accept or EXPECTTEST_ACCEPT=1 "
     "(under Bazel: bazel run TARGET -- --accept)"
 )
+_BOM = "\ufeff"
+_VISIBLE = str.maketrans({"\r": "\\r", _BOM: "\\ufeff"})
 
 
 def accepting() -> bool:
@@ -27,17 +29,18 @@ def check_file(actual: str, path: Path) -> None:
     _require_text(actual)
     if accepting():
         source = source_tree.locate(path)
-        if _is_first_to_claim(str(source), actual) and _read(source) != actual:
-            source_tree.write(source, actual.encode())
+        content = actual.encode()
+        is_stored = source.exists() and source.read_bytes() == content
+        if _is_first_to_claim(str(source), actual) and not is_stored:
+            source_tree.write(source, content)
             print(f"Accepted new output in {source}")
         return
-    expected = _read(path)
-    if expected is None:
+    if not path.exists():
         raise RuntimeError(
             f"{path} does not exist (under Bazel it must be in the target's `data`). "
             f"The output was:\n\n{actual}\n\n{_HOW_TO_ACCEPT}"
         )
-    _compare(expected, actual, str(path))
+    _compare(_without_editor_changes(_read(path), actual), actual, str(path))
 
 
 def check_inline(actual: str, expected: str, caller: FrameType) -> None:
@@ -56,14 +59,29 @@ def _require_text(actual: object) -> None:
         raise TypeError(f"the output to compare must be a string, not {type(actual).__name__}")
 
 
-def _read(path: Path) -> str | None:
-    # As bytes, so that line ends are compared too.
-    return path.read_bytes().decode() if path.exists() else None
+def _read(path: Path) -> str:
+    try:
+        return path.read_bytes().decode()  # Text mode would turn each "\r" into "\n".
+    except UnicodeDecodeError as error:
+        raise RuntimeError(
+            f"{path} is not UTF-8 ({error.reason} at byte {error.start}): save it as UTF-8. "
+            f"{_HOW_TO_ACCEPT}"
+        ) from None
+
+
+def _without_editor_changes(stored: str, actual: str) -> str:
+    """Drops the BOM and the CRLF that an editor or git may add, unless the output has them too."""
+    if not actual.startswith(_BOM):
+        stored = stored.removeprefix(_BOM)
+    # Saving changes every line end, so mixed ones belong to the expectation.
+    if stored.count("\r\n") == stored.count("\n") and "\r\n" not in actual:
+        stored = stored.replace("\r\n", "\n")
+    return stored
 
 
 def _compare(expected: str, actual: str, name: str) -> None:
     if actual != expected:
-        diff = text_diff(expected, actual, "expected", "actual")
+        diff = text_diff(expected, actual, "expected", "actual").translate(_VISIBLE)
         raise AssertionError(f"the output differs from {name}:\n{diff}\n{_HOW_TO_ACCEPT}")
 
 

@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import os
+import re
 import string
 import sys
 import textwrap
@@ -71,8 +72,71 @@ def test_an_expect_file_from_missing_to_accepted_to_changed(load, tmp_path, monk
         "Sample.test_it-b.expect": b"other",
     }
     case.assertExpected("größe\r\n")
-    with pytest.raises(AssertionError, match=r"(?s)-größe\r\n\+größe\n.*--accept"):
-        case.assertExpected("größe\n")
+    with pytest.raises(AssertionError, match=r"(?s)-größe\n\+Größe\n.*--accept"):
+        case.assertExpected("Größe\n")
+
+
+def store(tmp_path, content):
+    path = tmp_path / "expect/Sample.test_it.expect"
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_an_expect_file_reads_alike_however_it_was_saved(load, tmp_path, encoding, end):
+    store(tmp_path, f"größe{end}10%\r20%{end}last{end}".encode(encoding))
+    case = load("pass")
+    case.assertExpected("größe\n10%\r20%\nlast\n")
+    with pytest.raises(AssertionError, match=r"(?s)@@\n größe\n.*\n-last\n\+other\n"):
+        case.assertExpected("größe\n10%\r20%\nother\n")
+
+
+@pytest.mark.parametrize(
+    ("stored", "actual", "shown"),
+    [
+        ("a\n", "a\r\n", "-a\n+a\\r\n"),
+        ("a\r\nb\n", "a\nb\n", "-a\\r\n+a\n"),
+        ("a\r\nb\r\n", "a\r\nb\n", "-b\\r\n+b\n"),
+        ("a\rb\n", "a\nb\n", "-a\\r\n"),
+        ("a\n", "\ufeffa\n", "+\\ufeffa\n"),
+    ],
+)
+def test_other_differences_in_line_ends_fail_and_are_shown(load, tmp_path, stored, actual, shown):
+    store(tmp_path, stored.encode())
+    with pytest.raises(AssertionError, match=re.escape(shown)):
+        load("pass").assertExpected(actual)
+
+
+@pytest.mark.parametrize("text", ["a\n", "a\r\n", "a\r\r\n", "a\r\nb\n", "a\rb", "\ufeffa\r\n"])
+def test_accepting_stores_the_exact_text(load, tmp_path, monkeypatch, text):
+    path, case = store(tmp_path, "a\r\n".encode("utf-8-sig")), load("pass")
+    with monkeypatch.context() as patch:
+        patch.setenv("EXPECTTEST_ACCEPT", "1")
+        case.assertExpected(text)
+    assert path.read_bytes() == text.encode()
+    case.assertExpected(text)
+
+
+def test_an_expect_file_in_another_encoding_is_named(load, tmp_path, monkeypatch):
+    path, case = store(tmp_path, "a\n".encode("utf-16")), load("pass")
+    with pytest.raises(RuntimeError, match=r"test_it\.expect is not UTF-8.*save it as UTF-8"):
+        case.assertExpected("a\n")
+    monkeypatch.setenv("EXPECTTEST_ACCEPT", "1")
+    case.assertExpected("a\n")
+    assert path.read_bytes() == b"a\n"
+
+
+def test_accepting_in_a_source_file_saved_on_windows(load, tmp_path, monkeypatch):
+    path = tmp_path / "sample.py"
+    load('self.assertExpectedInline(text, """\\\nold\n""")')
+    path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    with monkeypatch.context() as patch:
+        patch.setenv("EXPECTTEST_ACCEPT", "1")
+        load().test_it("a\nb\n")
+    load().test_it("a\nb\n")
+    assert path.read_bytes().startswith(b"\xef\xbb\xbfimport disttest\r\n")
 
 
 def test_bad_arguments(load):
