@@ -5,15 +5,22 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import difflib
+import os
+import shlex
 from collections.abc import Sequence
 
 from disttest._config import process_context
 from disttest._config.bazel import BazelEnvironment
 from disttest._config.options import OPTIONS, PLUGIN_PREFIX
 
+_ADDOPTS_VARIABLE = "PYTEST_ADDOPTS"
+_COMMAND_LINE_ONLY = ("watch", "join-job")
+# The command line adds to these lists of addopts, and replaces every other option.
+_CUMULATIVE = ("allow", "preload")
+
 
 class BadArgument(Exception):
-    """A mistake on the command line, with what to write instead."""
+    """A mistake in the arguments, with what to write instead."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,36 +45,76 @@ def help_text() -> str:
 
 
 def translate(argv: Sequence[str], bazel: BazelEnvironment) -> Arguments:
-    options = {f"--{option.name}": option for option in OPTIONS}
+    """Also translates PYTEST_ADDOPTS, in place."""
+    given = _with_prefix(argv)
+    _translate_variable(given)
+    lists = (each.partition("=")[2] for each in given if _option_name(each) == "preload")
+    preload = [module for each in lists for module in each.split(",")]
+    passed_on = [each for each in given if _option_name(each) != "watch"]  # Each run is ordinary.
     # The user's own arguments come later, and so win.
-    for_pytest = ["-p", process_context.LAUNCHER_PLUGIN, *_bazel_defaults(bazel)]
-    preload: list[str] = []
-    watch = False
+    for_pytest = ["-p", process_context.LAUNCHER_PLUGIN, *_bazel_defaults(bazel), *passed_on]
+    return Arguments(for_pytest, preload, watch=passed_on != given)
+
+
+def translate_addopts(addopts: Sequence[str], later: Sequence[str], source: str) -> list[str]:
+    """Translates `addopts`, less the options of ours that the translated `later` overrides."""
+    try:
+        translated = _with_prefix(addopts)
+    except BadArgument as error:
+        raise BadArgument(f"in {source}: {error}") from None
+    overridden = {_option_name(each).removeprefix("no-") for each in later} - {"", *_CUMULATIVE}
+    kept = [each for each in translated if _option_name(each).removeprefix("no-") not in overridden]
+    for name in map(_option_name, kept):
+        if name in _COMMAND_LINE_ONLY:
+            raise BadArgument(
+                f"--{name} cannot be in {source}, since disttest acts on it before pytest starts. "
+                "Move it to the command line"
+            )
+    return kept
+
+
+def _translate_variable(later: Sequence[str]) -> None:
+    """pytest would take the `out` of `--report-dir out` for a path, and seek its settings there."""
+    if text := os.environ.get(_ADDOPTS_VARIABLE):
+        try:
+            addopts = shlex.split(text)
+        except ValueError as error:
+            raise BadArgument(f"in {_ADDOPTS_VARIABLE}: {error}") from None
+        translated = translate_addopts(addopts, later, _ADDOPTS_VARIABLE)
+        os.environ[_ADDOPTS_VARIABLE] = shlex.join(translated)
+
+
+def _with_prefix(argv: Sequence[str]) -> list[str]:
+    """Checks each option of ours, and spells it as one argument of the plugin."""
+    options = {f"--{option.name}": option for option in OPTIONS}
+    result = []
     tokens = iter(argv)
     for token in tokens:
         flag, equals, value = token.partition("=")
         option = options.get(flag.replace(PLUGIN_PREFIX, "--", 1))
         if option is None:
-            for_pytest.append(token)
+            result.append(token)
             continue
         translated = PLUGIN_PREFIX + option.name
         if option.metavar is None:
             if equals:
                 raise BadArgument(f"{flag} takes no value")
-            if option.name == "watch":  # Each run is an ordinary one.
-                watch = True
-            else:
-                for_pytest.append(translated)
+            result.append(translated)
             continue
         if not equals and (value := next(tokens, "")) == "":
             raise BadArgument(f"{flag} needs a value: {option.help}")
         try:
-            parsed = option.parse(value)
+            option.parse(value)
         except argparse.ArgumentTypeError as error:
             raise BadArgument(f"{flag} {error}") from None
-        for_pytest.append(f"{translated}={value}")
-        preload += parsed if option.name == "preload" else []
-    return Arguments(for_pytest, preload, watch)
+        result.append(f"{translated}={value}")
+    return result
+
+
+def _option_name(argument: str) -> str:
+    """The name of a translated option of ours, or "" for any other argument."""
+    flag = argument.partition("=")[0]
+    return flag.removeprefix(PLUGIN_PREFIX) if flag.startswith(PLUGIN_PREFIX) else ""
 
 
 def likely_meant(flag: str) -> str | None:

@@ -17,7 +17,7 @@ from disttest._config import absl_flags, process_context
 from disttest._gang.pool import ABSL_FLAGS
 from disttest._launcher import arguments
 
-pytest_plugins = ["disttest._launcher.file_names"]
+pytest_plugins = ["disttest._launcher.addopts", "disttest._launcher.file_names"]
 
 
 def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
