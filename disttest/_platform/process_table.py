@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 HOLDER_NAME = "disttest-holder"
@@ -53,6 +54,39 @@ def helpers_of(parents: Collection[int]) -> set[int]:
     """Their live children, other than themselves and those that only clean up."""
     children = children_of(parents).difference(parents)
     return {pid for pid in children if _status(pid) != "zombie" and not is_cleaner(pid)}
+
+
+def kill_marked(variable: str, mark: str) -> bool:
+    """Kills those with the mark in that variable or as a memfd's name, and their descendants.
+
+    Returns False, and kills none, if this process is one of them or cannot trust /proc.
+    """
+    import psutil
+
+    if os.readlink("/proc/self") != str(os.getpid()):  # The ids are of another namespace.
+        return False
+    seen: set[psutil.Process] = set()
+    while True:  # One may fork just before it is killed.
+        found = set()
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)  # Its `kill` spares a later owner of the id.
+                if mark in process.environ().get(variable, "").split() or _maps_memfd(pid, mark):
+                    found |= {process, *process.children(recursive=True)}
+        if psutil.Process() in found:
+            return False
+        if found <= seen:
+            return True
+        for process in found - seen:
+            with contextlib.suppress(psutil.Error):
+                if not is_cleaner(process.pid):
+                    process.kill()
+        seen |= found
+
+
+def _maps_memfd(pid: int, name: str) -> bool:
+    # psutil's memory_maps has the kernel count every page.
+    return f"/memfd:{name} ".encode() in Path(f"/proc/{pid}/maps").read_bytes()
 
 
 def sockets_of(pid: int, kind: str = "all") -> set[Any]:

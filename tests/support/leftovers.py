@@ -15,10 +15,14 @@ def living(processes):
     return list(filter(lives, processes))
 
 
-def assert_nothing_is_left(family, tmp_path):
+def assert_all_end(family):
     for _ in range(PATIENCE):
         if not living(family):
             break
         psutil.wait_procs(living(family), timeout=0.1)
     assert living(family) == []
+
+
+def assert_nothing_is_left(family, tmp_path):
+    assert_all_end(family)
     assert list((tmp_path / "scratch").iterdir()) == []
