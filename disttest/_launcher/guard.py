@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from xml.etree import ElementTree
 
 from disttest._config.bazel import BazelEnvironment
@@ -20,7 +20,9 @@ INTERRUPTED = 2
 INTERNAL_ERROR = 3
 
 
-def run_guarded(controller: Callable[[], int], bazel: BazelEnvironment) -> int:
+def run_guarded(
+    controller: Callable[[], int], for_pytest: Sequence[str], bazel: BazelEnvironment
+) -> int:
     """Returns the code with which this process must now exit."""
     if bazel.premature_exit_file is not None:
         bazel.premature_exit_file.touch()

@@ -34,7 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return code
     if bazel.shard_status_file is not None:
         bazel.shard_status_file.touch()
-    return guard.run_guarded(lambda: _control(translated, bazel, started), bazel)
+    return guard.run_guarded(
+        lambda: _control(translated, bazel, started), translated.for_pytest, bazel
+    )
 
 
 def _watch(translated: arguments.Arguments, bazel: BazelEnvironment) -> int:
