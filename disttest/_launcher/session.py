@@ -14,8 +14,9 @@ import pytest
 
 from disttest import _plugin
 from disttest._config import absl_flags, process_context
+from disttest._gang.interrupts import INTERRUPTS
 from disttest._gang.pool import ABSL_FLAGS
-from disttest._launcher import arguments
+from disttest._launcher import arguments, guard
 
 pytest_plugins = ["disttest._launcher.addopts", "disttest._launcher.file_names"]
 
@@ -37,7 +38,10 @@ def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None]:
     """Sets aside each `--name=value` that pytest and the conftests do not know, for absl."""
-    result = yield
+    try:
+        result = yield
+    finally:
+        _stop_if_interrupted(early_config)
     if any(arg.startswith("--") and not arg.startswith("--disttest-") for arg in args):
         known, unknown = parser.parse_known_and_unknown_args(args)
         # argparse takes an unknown option with a space in its value for a path.
@@ -73,6 +77,23 @@ def pytest_collection_modifyitems(session: pytest.Session, config: pytest.Config
             raise pytest.UsageError(error) from None
     if unknown:
         raise _unknown(unknown)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session: pytest.Session) -> None:
+    _stop_if_interrupted(session.config)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    if INTERRUPTS in session.config.stash:  # Not in a rank.
+        guard.note_results()
+
+
+def _stop_if_interrupted(config: pytest.Config) -> None:
+    """An import may have swallowed the KeyboardInterrupt, or turned it into another error."""
+    if (interrupts := config.stash.get(INTERRUPTS, None)) and interrupts.reason:
+        raise KeyboardInterrupt(interrupts.reason)
 
 
 def _unknown(flags: Sequence[str]) -> pytest.UsageError:

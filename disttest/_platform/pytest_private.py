@@ -16,6 +16,7 @@ from _pytest import cacheprovider, debugging, fixtures, junitxml, python, runner
 from _pytest import logging as pytest_logging
 from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
 from _pytest.assertion.rewrite import AssertionRewritingHook
+from _pytest.config import get_config
 from _pytest.mark import KeywordMatcher
 from _pytest.mark.expression import Expression
 from _pytest.pathlib import import_path
@@ -124,6 +125,16 @@ def failure_representation(parts: Sequence[object], path: str, line: int, headli
 def add_junit_error(config: pytest.Config, name: str, message: str) -> None:
     if junit := config.stash.get(junitxml.xml_key, None):
         junit.pytest_collectreport(pytest.CollectReport(name, "failed", message, []))
+
+
+def junit_option(args: Sequence[str]) -> str | None:
+    """The value of --junitxml, also from addopts. No plugin and no conftest is imported."""
+    config = get_config()
+    vars(config)["_checkversion"] = sys.exit  # The first step after addopts has been parsed.
+    with contextlib.suppress(SystemExit, Exception):  # The settings may be malformed.
+        config.known_args_namespace = config._parser.parse_known_args(args)
+        config.parse(list(args))
+    return getattr(getattr(config, "known_args_namespace", None), "xmlpath", None)
 
 
 def post_mortem(excinfo: pytest.ExceptionInfo[BaseException]) -> None:

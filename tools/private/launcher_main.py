@@ -97,7 +97,7 @@ if __name__ == "__main__":
         # `bazel run //tools:launcher` starts in the runfiles, but paths are the user's.
         os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
 
-    from disttest._launcher.main import main
+    from disttest._launcher.entry import main
 
     with _in_the_foreground():
         sys.exit(main())
