@@ -19,6 +19,7 @@ _DEFAULT_KEY_FILE = "~/.config/disttest/job-key"
 _DEFAULT_PATIENCE = 120.0
 # Below the ports that Linux hands out, and those that torchrun's users pick.
 _PORTS = range(20000, 29000)
+_SHORTEST_KEY = 32
 _MAKE_KEY = "python -c 'import secrets; print(secrets.token_hex())'"
 
 
@@ -88,7 +89,7 @@ def _patience(variables: Mapping[str, str]) -> float:
 
 def _key(variables: Mapping[str, str]) -> bytes:
     if key := variables.get(KEY_VARIABLE, "").strip():
-        return os.fsencode(key)
+        return _long_enough(os.fsencode(key), KEY_VARIABLE)
     path = Path(os.path.expanduser(variables.get(KEY_FILE_VARIABLE) or _DEFAULT_KEY_FILE))
     try:
         with path.open("rb") as file:
@@ -101,6 +102,14 @@ def _key(variables: Mapping[str, str]) -> bytes:
         ) from None
     if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
         raise JobError(f"the key file {path} must be yours and closed to others: chmod 600 it")
-    if not content:
-        raise JobError(f"the key file {path} is empty. Fill it from `{_MAKE_KEY}`")
-    return content
+    return _long_enough(content, str(path))
+
+
+def _long_enough(key: bytes, source: str) -> bytes:
+    """Anyone who can connect gets the certificate, and can try keys against it at leisure."""
+    if len(key) < _SHORTEST_KEY:
+        raise JobError(
+            f"the key in {source} is too short: it needs {_SHORTEST_KEY} characters, and has "
+            f"{len(key)}. Whoever guesses it can run code as you. Make one with `{_MAKE_KEY}`"
+        )
+    return key

@@ -7,7 +7,7 @@ import socket
 import sys
 import time
 
-from disttest._hosts import host_link, membership, network
+from disttest._hosts import membership, network, tls
 from disttest._hosts.host_link import HostLink
 from disttest._hosts.job import KEY_VARIABLE, PATIENCE_VARIABLE, Job, JobError
 from disttest._hosts.messages import Done, Exit
@@ -24,12 +24,12 @@ def join(job: Job) -> HostLink:
     while True:
         try:
             link = _connect(job)
-        except host_link.WrongKey:
-            raise JobError(
-                f"the run at {job.address}:{job.port} has another key, or is another job's. Give "
-                f"every host the same {KEY_VARIABLE} or key file"
-            ) from None
         except OSError as error:
+            if tls.is_wrong_key(error):
+                raise JobError(
+                    f"the run at {job.address}:{job.port} has another key, or is another job's. "
+                    f"Give every host the same {KEY_VARIABLE} or key file"
+                ) from None
             if time.monotonic() >= deadline:
                 raise JobError(
                     f"cannot reach the job's first host at {job.address}:{job.port} within "
@@ -89,8 +89,4 @@ def refuse(reason: object) -> int:
 def _connect(job: Job) -> HostLink:
     _, address = network.resolve(job.address, job.port)
     connection = socket.create_connection((address, job.port), _CONNECT_LIMIT)
-    try:
-        return host_link.join(connection, job.key, job.name)
-    except BaseException:
-        connection.close()
-        raise
+    return HostLink(tls.secure(connection, job, is_server=False))

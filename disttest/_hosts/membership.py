@@ -15,7 +15,7 @@ from pathlib import Path
 
 from disttest._config import environment
 from disttest._hosts import network
-from disttest._hosts.job import KEY_VARIABLE, Job
+from disttest._hosts.job import KEY_VARIABLE, Job, JobError
 from disttest._hosts.messages import Hello
 from disttest._platform import process_table, processes
 
@@ -27,6 +27,11 @@ _PACKAGE = Path(__file__).parent.parent
 def current_job() -> Job:
     """Also sets this process up for it."""
     job = Job.read(os.environ)
+    if importlib.util.find_spec("cryptography") is None:
+        raise JobError(
+            "--join-job needs the package cryptography on every host: pip install cryptography, "
+            "or add it to the packages that disttest gets from Bazel"
+        )
     os.environ.pop(KEY_VARIABLE, None)  # Tests have no use for it, and print their variables.
     if interface := network.interface_towards(job.address, job.port):
         for name in environment.INTERFACE_VARIABLES:

@@ -11,7 +11,7 @@ import threading
 import time
 from typing import NamedTuple
 
-from disttest._hosts import host_link, network
+from disttest._hosts import network, tls
 from disttest._hosts.host_link import HostLink
 from disttest._hosts.job import KEY_VARIABLE, PATIENCE_VARIABLE, PORT_VARIABLE, Job, JobError
 from disttest._hosts.messages import Exit, Hello
@@ -45,6 +45,7 @@ class Rendezvous:
         job = self._job
         deadline = time.monotonic() + job.patience
         infrastructure.allow_many_files()
+        tls.context(job, True)  # Made here once, and not by every thread that greets.
         with self._listen() as listener:
             threading.Thread(target=self._accept_all, args=[listener], daemon=True).start()
             try:
@@ -84,11 +85,11 @@ class Rendezvous:
 
     def _greet(self, connection: socket.socket, address: str) -> None:
         try:
-            link = host_link.accept(connection, self._job.key, self._job.name)
+            with connection:  # TLS takes over a copy, so that this one can still be shut down.
+                link = HostLink(tls.secure(connection.dup(), self._job, is_server=True))
         except OSError as error:
-            if isinstance(error, host_link.WrongKey) and len(self._wrong_keys) < _MOST_RANKS_NAMED:
+            if tls.is_wrong_key(error) and len(self._wrong_keys) < _MOST_RANKS_NAMED:
                 self._wrong_keys[address] = None
-            connection.close()
             return
         finally:
             with contextlib.suppress(ValueError, IndexError, RuntimeError):

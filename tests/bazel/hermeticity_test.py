@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif("TEST_SRCDIR" not in os.environ, reason="describ
 MODULES = [
     "absl",
     "coverage",
+    "cryptography",
     "expecttest",
     "numpy",
     "psutil",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.nodes.hosts import FIRST_ADDRESS, Cluster, eventually
+from tests.nodes.hosts import FIRST_ADDRESS, KEY, Cluster, eventually
 from tests.support.runs import ROOT, marked_line
 
 ON_HOSTS = Path(__file__).parent / "scenarios" / "on_hosts.py"
@@ -148,7 +148,7 @@ for connection, size in zip(held[-3:], (1, 64, 9999)):
     connection.sendall(os.urandom(size))
 """
     assert other.start(sys.executable, "-c", stranger).wait() == 0
-    assert other.start(*command, **tasks[1], DISTTEST_JOB_KEY="another").wait() == 4
+    assert other.start(*command, **tasks[1], DISTTEST_JOB_KEY=KEY.upper()).wait() == 4
     assert "has another key" in other.log.read_text()
     assert other.start(*command, **tasks[1]).wait() == 0
     assert job.result().outcomes == {"test_legal_many_calls[gloo-w1]": "passed"}

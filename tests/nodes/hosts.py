@@ -15,6 +15,7 @@ import psutil
 from tests.support.runs import PATIENCE, Run, read_junit, user_environment
 
 FIRST_ADDRESS = "10.77.0.1"
+KEY = "a key that has enough characters"
 # Each host mounts its own there. For a longer TMPDIR, a killed run would leave a link in /tmp.
 _DISK = "/dev/shm"
 _numbers = itertools.count()
@@ -63,7 +64,7 @@ class Host:
         return [*enter, *map(str, words)]
 
     def start(self, *words, **variables):
-        variables = {"DISTTEST_JOB_KEY": "a key", "TMPDIR": _DISK, **variables}
+        variables = {"DISTTEST_JOB_KEY": KEY, "TMPDIR": _DISK, **variables}
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
                 self.command(*words), env=user_environment(**variables), stdout=log, stderr=log

@@ -1,9 +1,6 @@
 """What keeps a job from starting, and the link between its hosts. All on loopback."""
 
-import os
-import pickle
 import shutil
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import disttest
-from disttest._hosts import host_link
 from disttest._hosts.job import Job, JobError, first_host
+from tests.nodes.hosts import KEY
 from tests.support.libraries import Site
 from tests.support.runs import PATIENCE, run_module, user_environment
 
@@ -28,7 +25,7 @@ def projects(tmp_path):
 
 
 def new_job():
-    return {**JOB, "DISTTEST_JOB_KEY": "key", "DISTTEST_JOB_PORT": disttest.free_port()}
+    return {**JOB, "DISTTEST_JOB_KEY": KEY, "DISTTEST_JOB_PORT": disttest.free_port()}
 
 
 def run_job(*projects, all_also=None, last_also=None):
@@ -122,6 +119,13 @@ def test_a_host_that_never_joins_is_named(projects):
     assert "ranks 1." in run.output
 
 
+def test_a_missing_package_is_named(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['cryptography'] = None")
+    run = run_module("disttest", "--join-job", env={**new_job(), "PYTHONPATH": tmp_path})
+    assert run.code == 4
+    assert "needs the package cryptography on every host: pip install" in run.output
+
+
 def test_torchrun_without_the_option_is_refused_but_its_stale_variables_are_not(projects):
     stale = {**JOB, "TORCHELASTIC_RUN_ID": "none"}
     (launcher := projects[0] / "torchrun").write_text(
@@ -144,13 +148,18 @@ def test_the_key_comes_from_the_variable_or_a_private_file(tmp_path):
     variables = {**JOB, "DISTTEST_JOB_KEY_FILE": str(key_file := tmp_path / "key")}
     with pytest.raises(JobError, match=r"DISTTEST_JOB_KEY is not set.*secrets\.token_hex"):
         Job.read(variables)
-    key_file.write_text("secret\n")
+    key_file.write_text(f"{KEY}\n")
     key_file.chmod(0o640)
     with pytest.raises(JobError, match="chmod 600"):
         Job.read(variables)
     key_file.chmod(0o600)
-    assert Job.read(variables).key == b"secret"
-    assert Job.read({**variables, "DISTTEST_JOB_KEY": "wins"}).key == b"wins"
+    assert Job.read(variables).key == KEY.encode()
+    assert Job.read({**variables, "DISTTEST_JOB_KEY": KEY * 2}).key == KEY.encode() * 2
+    with pytest.raises(JobError, match=r"in DISTTEST_JOB_KEY is too short.*has 31.*token_hex"):
+        Job.read({**variables, "DISTTEST_JOB_KEY": KEY[:31]})
+    key_file.write_text("a\n")
+    with pytest.raises(JobError, match=f"in {key_file} is too short"):
+        Job.read(variables)
     with pytest.raises(JobError, match="and there is none"):
         Job.read({"SLURM_PROCID": "0"})
 
@@ -161,48 +170,3 @@ def test_the_key_comes_from_the_variable_or_a_private_file(tmp_path):
 )
 def test_slurms_first_host(hosts, first):
     assert first_host(hosts) == first
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
-
-
-@pytest.fixture
-def connected():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        client, server = socket.create_connection(listener.getsockname()), listener.accept()[0]
-    with client, server, ThreadPoolExecutor() as pool:
-        yield client, pool.submit(host_link.accept, server, b"key", "job")
-
-
-@pytest.mark.parametrize(("key", "job"), [(b"other", "job"), (b"key", "other")])
-def test_both_sides_refuse_another_key_or_job(connected, key, job):
-    client, accepted = connected
-    with pytest.raises(host_link.WrongKey):
-        host_link.join(client, key, job)
-    assert isinstance(accepted.exception(), host_link.WrongKey)
-
-
-@pytest.mark.parametrize("forgery", ["unsigned", "replayed", "huge"])
-def test_a_frame_that_is_not_the_peers_next_ends_the_link_unread(connected, tmp_path, forgery):
-    client, accepted = connected
-    near, far = host_link.join(client, b"key", "job"), accepted.result()
-    near.send("genuine")
-    payload = pickle.dumps(Trap(str(tmp_path / "sprung")))
-    with near._send_lock:
-        near._sending_key = b"guess" if forgery == "unsigned" else near._sending_key
-        near._sent = 0 if forgery == "replayed" else near._sent
-        if forgery == "huge":
-            header = host_link._HEADER.pack(near._sent, host_link.LARGEST_MESSAGE + 1)
-            client.sendall(header + host_link._sign(near._sending_key, header))
-        near._send_frame(payload)
-    far._reader.join()
-    assert list(far.drain()) == ["genuine"]
-    assert "a message" in far.loss
-    assert not (tmp_path / "sprung").exists()
-    near.close()
-    far.close()
