@@ -11,6 +11,9 @@ import stat
 from collections.abc import Mapping
 from pathlib import Path
 
+from disttest._config.environment import LOOPBACK
+from disttest._hosts import network
+
 KEY_VARIABLE = "DISTTEST_JOB_KEY"
 KEY_FILE_VARIABLE = "DISTTEST_JOB_KEY_FILE"
 PORT_VARIABLE = "DISTTEST_JOB_PORT"
@@ -45,27 +48,23 @@ class Job:
     key: bytes = dataclasses.field(repr=False)
 
     @classmethod
-    def read(cls, variables: Mapping[str, str]) -> Job:
+    def read(cls, variables: Mapping[str, str], is_srun: bool = False) -> Job:
         def number(name: str) -> int:
             if not (text := variables.get(name, "")).isdecimal():
                 raise JobError(f"--join-job needs a whole number in {name}, not {text!r}")
             return int(text)
 
-        if all(name in variables for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
-            rank, size, local_rank = map(number, ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-            node = number("GROUP_RANK") if "GROUP_RANK" in variables else rank - local_rank
-            address = variables["MASTER_ADDR"]
-            name = " ".join(variables.get(each, "") for each in ("MASTER_PORT", "SLURM_JOB_ID"))
-        elif "SLURM_STEP_NUM_TASKS" in variables:
+        if is_srun:
             names = ("PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID")
             rank, size, local_rank, node = (number(f"SLURM_{each}") for each in names)
-            address = variables.get("MASTER_ADDR") or first_host(variables["SLURM_STEP_NODELIST"])
+            address = _slurm_address(variables)
             name = f"{variables.get('SLURM_JOB_ID')}.{variables.get('SLURM_STEP_ID')}"
         else:
-            raise JobError(
-                "--join-job joins the torchrun or Slurm job that started it, and there is none. "
-                "Start it as `torchrun --nnodes N ... -m disttest --join-job`, or with srun"
-            )
+            rank, size, local_rank = map(number, ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+            node = number("GROUP_RANK") if "GROUP_RANK" in variables else rank - local_rank
+            is_one_host = variables.get("LOCAL_WORLD_SIZE") == str(size)
+            address = LOOPBACK if is_one_host else variables["MASTER_ADDR"]
+            name = variables.get("MASTER_PORT", "")
         if rank >= size or (rank == 0 and local_rank):
             raise JobError(f"rank {rank} of {size}, local rank {local_rank}, is no place in a job")
         port = _PORTS[int.from_bytes(hashlib.sha256(name.encode()).digest()) % len(_PORTS)]
@@ -78,6 +77,17 @@ class Job:
 def first_host(hosts: str) -> str:
     """Of a list as Slurm writes it, such as `gpu[07-09,12],cpu1`."""
     return re.sub(r"\[(\w+)[^]]*]", r"\1", hosts).partition(",")[0]
+
+
+def _slurm_address(variables: Mapping[str, str]) -> str:
+    """MASTER_ADDR is the user's choice of a network, unless it is plainly left from another job."""
+    if not (hosts := variables.get("SLURM_STEP_NODELIST")):
+        raise JobError("--join-job needs the step's nodes in SLURM_STEP_NODELIST, as srun sets it")
+    if hosts == first_host(hosts):
+        return LOOPBACK
+    given, tasks = variables.get("MASTER_ADDR", ""), variables["SLURM_STEP_NUM_TASKS"]
+    is_stale = "RANK" in variables and variables.get("WORLD_SIZE", tasks) != tasks
+    return first_host(hosts) if not given or is_stale or network.means_loopback(given) else given
 
 
 def _patience(variables: Mapping[str, str]) -> float:

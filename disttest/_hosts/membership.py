@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib.util
-import itertools
 import os
 import re
 import signal
@@ -14,19 +13,18 @@ import sys
 from pathlib import Path
 
 from disttest._config import environment
-from disttest._hosts import network
+from disttest._hosts import launchers, network
 from disttest._hosts.job import KEY_VARIABLE, Job, JobError
 from disttest._hosts.messages import Hello
-from disttest._platform import process_table, processes
+from disttest._platform import processes
 
-_TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate")
 _PACKAGE = Path(__file__).parent.parent
 
 
 @functools.cache
 def current_job() -> Job:
     """Also sets this process up for it."""
-    job = Job.read(os.environ)
+    job = Job.read(os.environ, launchers.is_srun(os.environ))
     if importlib.util.find_spec("cryptography") is None:
         raise JobError(
             "--join-job needs the package cryptography on every host: pip install cryptography, "
@@ -36,7 +34,7 @@ def current_job() -> Job:
     if interface := network.interface_towards(job.address, job.port):
         for name in environment.INTERFACE_VARIABLES:
             os.environ.setdefault(name, interface)
-    if _torchrun() == os.getppid():  # It puts its workers out of reach of its own group's signals.
+    if launchers.torchrun() == os.getppid():  # Its group's signals do not reach its workers.
         processes.die_with(os.getppid(), signal.SIGTERM)
     return job
 
@@ -46,7 +44,7 @@ def stray_torchrun() -> str | None:
     """The refusal for a run that a live torchrun has started several times over."""
     size = os.environ.get("WORLD_SIZE", "")
     is_ours = os.environ.get("TORCHELASTIC_RUN_ID", environment.RUN_ID) == environment.RUN_ID
-    if is_ours or not size.isdecimal() or int(size) < 2 or _torchrun() is None:
+    if is_ours or not size.isdecimal() or int(size) < 2 or launchers.torchrun() is None:
         return None
     return (
         f"torchrun has started {size} of these processes, and each would run the tests in a "
@@ -60,16 +58,6 @@ def hello(job: Job) -> Hello:
         python = "{}.{}".format(*sys.version_info)
         versions = {"Python": python, "torch": _torch_version(), "disttest": _own_digest()}
     return Hello(job.rank, job.size, job.node, job.local_rank, socket.gethostname(), versions)
-
-
-def _torchrun() -> int | None:
-    for pid in process_table.ancestors():
-        command = process_table.command_line(pid)
-        modules = (after for before, after in itertools.pairwise(command[:6]) if before == "-m")
-        names = [*map(os.path.basename, command[:2]), *itertools.islice(modules, 1)]
-        if any(name in _TORCHRUN for name in names):
-            return pid
-    return None
 
 
 def _torch_version() -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import socket
 
 
@@ -10,6 +11,11 @@ def resolve(host: str, port: int) -> tuple[socket.AddressFamily, str]:
     found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     family, *_, address = min(found, key=lambda each: each[0] is not socket.AF_INET)
     return family, str(address[0])
+
+
+def means_loopback(host: str) -> bool:
+    """Whether it does so on every host. A host's own name may do so on that host alone."""
+    return bool(re.fullmatch(r"localhost(\..*)?|127\.[\d.]+|::1", host))
 
 
 def interface_towards(host: str, port: int) -> str | None:

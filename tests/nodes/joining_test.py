@@ -160,8 +160,6 @@ def test_the_key_comes_from_the_variable_or_a_private_file(tmp_path):
     key_file.write_text("a\n")
     with pytest.raises(JobError, match=f"in {key_file} is too short"):
         Job.read(variables)
-    with pytest.raises(JobError, match="and there is none"):
-        Job.read({"SLURM_PROCID": "0"})
 
 
 @pytest.mark.parametrize(
