@@ -51,7 +51,7 @@ class Agent:
                 readable, loss = self._wait(), link.loss
                 for message in link.drain():
                     if isinstance(message, messages.Exit):
-                        return self._leave(message)
+                        return joining.leave(link, message)
                     self._obey(message)
                 if loss:
                     return joining.give_up(self._job, loss)
@@ -63,11 +63,6 @@ class Agent:
                         zygote.read()
         finally:
             link.close()
-
-    def _leave(self, result: messages.Exit) -> int:
-        if result.message:
-            joining.refuse(result.message)
-        return joining.leave(self._link, result.code)
 
     def _wait(self) -> set[int]:
         local = self._local

@@ -46,7 +46,7 @@ class Cluster:
     def gather(self) -> None:
         own = membership.hello(self._job)
         self._rendezvous.gather()
-        peers = self._rendezvous.peers.values()
+        peers = self._rendezvous.peers
         counts = collections.Counter([own.node, *(peer.hello.node for peer in peers)])
         agents = sorted(
             (peer for peer in peers if not peer.hello.local_rank), key=lambda peer: peer.hello.node
@@ -106,11 +106,13 @@ class Cluster:
         return next((f"{host.name} was lost ({host.link.loss})" for host in lost), None)
 
     def dismiss(self, code: int) -> None:
-        links = [peer.link for peer in self._rendezvous.peers.values()]
-        peers = [RemoteHost(link, "") for link in links]
-        for peer in peers:
-            list(peer.link.drain())
-            peer.ask(messages.Exit(code, self.failure))
+        peers = []
+        for hello, link in self._rendezvous.peers:
+            list(link.drain())
+            # Once for each host, unless its first process may not be there to say it.
+            says_why = not hello.local_rank or not self.places
+            peers.append(peer := RemoteHost(link, ""))
+            peer.ask(messages.Exit(code, self.failure if says_why else None))
         deadline = time.monotonic() + _FAREWELL_LIMIT
 
         def give_up_in_time() -> None:
@@ -120,8 +122,8 @@ class Cluster:
         with contextlib.suppress(TimeoutError):
             for peer in peers:
                 peer.answer(give_up_in_time)
-        for link in links:
-            link.close()
+        for peer in peers:
+            peer.link.close()
 
     def _ask_all(self, request: object) -> list[tuple[RemoteHost, str]]:
         """The hosts that have a problem with it. A lost one fails the first test instead."""

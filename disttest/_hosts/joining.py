@@ -50,7 +50,7 @@ def stand_by(job: Job) -> int:
             loss = link.loss
             for message in link.drain():
                 if isinstance(message, Exit):
-                    return leave(link, message.code)
+                    return leave(link, message)
             if loss:
                 return give_up(job, loss)
             link.wait(1)
@@ -60,14 +60,16 @@ def stand_by(job: Job) -> int:
         return INTERRUPTED
 
 
-def leave(link: HostLink, code: int) -> int:
+def leave(link: HostLink, result: Exit) -> int:
     """No process exits before all know the code, since torchrun ends the others when one fails."""
     ignore_stop_signals()
+    if result.message:
+        refuse(result.message)
     link.send(Done())
     while link.loss is None:
         link.wait(1)
         list(link.drain())
-    return code
+    return result.code
 
 
 def give_up(job: Job, loss: str) -> int:

@@ -14,12 +14,14 @@ from typing import NamedTuple
 from disttest._hosts import network, tls
 from disttest._hosts.host_link import HostLink
 from disttest._hosts.job import KEY_VARIABLE, PATIENCE_VARIABLE, PORT_VARIABLE, Job, JobError
-from disttest._hosts.messages import Exit, Hello
+from disttest._hosts.messages import Hello
 from disttest._platform import infrastructure
 
 # Strangers that connect and say nothing must not use up the threads, nor keep a member out.
 _MOST_HANDSHAKES = 256
 _MOST_RANKS_NAMED = 8
+# After a misfit, the processes that are trying to connect get this long to come and hear of it.
+_LAST_CALL = 2.0
 
 
 class Peer(NamedTuple):
@@ -33,8 +35,8 @@ class Rendezvous:
     """The gathering of a job's processes."""
 
     def __init__(self, job: Job) -> None:
-        self.peers: dict[int, Peer] = {}
-        """By rank."""
+        self.peers: list[Peer] = []
+        """All that have come with the key, even those that do not fit the job."""
         self.address = job.address
         self._job = job
         self._arrivals: queue.SimpleQueue[Peer] = queue.SimpleQueue()
@@ -43,18 +45,24 @@ class Rendezvous:
 
     def gather(self) -> None:
         job = self._job
-        deadline = time.monotonic() + job.patience
         infrastructure.allow_many_files()
         tls.context(job, True)  # Made here once, and not by every thread that greets.
         with self._listen() as listener:
             threading.Thread(target=self._accept_all, args=[listener], daemon=True).start()
             try:
-                while len(self.peers) < job.size - 1:
-                    self._admit(self._arrivals.get(timeout=max(0, deadline - time.monotonic())))
-            except queue.Empty:
-                raise JobError(self._who_is_missing()) from None
+                self._admit_all()
             finally:
                 listener.shutdown(socket.SHUT_RDWR)
+
+    def _admit_all(self) -> None:
+        deadline, misfit = time.monotonic() + self._job.patience, None
+        try:
+            while misfit or len(self.peers) < self._job.size - 1:
+                seconds = _LAST_CALL if misfit else max(0, deadline - time.monotonic())
+                self.peers.append(peer := self._arrivals.get(timeout=seconds))
+                misfit = misfit or self._misfit(peer.hello)
+        except queue.Empty:
+            raise JobError(misfit or self._who_is_missing()) from None
 
     def _listen(self) -> socket.socket:
         job = self._job
@@ -102,24 +110,27 @@ class Rendezvous:
                     return
         link.close()
 
-    def _admit(self, peer: Peer) -> None:
-        hello, job = peer.hello, self._job
-        if hello.size == job.size and hello.rank and hello.rank not in self.peers:
-            self.peers[hello.rank] = peer
-            return
-        why = (
-            f"the run at {job.address} has {job.size} processes, and no room for rank {hello.rank}"
-        )
-        peer.link.send(Exit(4, f"{why} of {hello.size}. Is this a process of an earlier job?"))
-        peer.link.close()
+    def _misfit(self, hello: Hello) -> str | None:
+        job, here = self._job, socket.gethostname()
+        if hello.size != job.size:
+            return (
+                f"rank {hello.rank} on {hello.host} has WORLD_SIZE {hello.size}, but rank 0 on "
+                f"{here} has WORLD_SIZE {job.size}. Start every host with the same numbers of "
+                "nodes and processes, and end any process that is left of an earlier job"
+            )
+        hosts = [peer.hello.host for peer in self.peers if peer.hello.rank == hello.rank]
+        if len(hosts) > 1:
+            return (
+                f"two processes are rank {hello.rank}, on {' and on '.join(hosts)}. Give each "
+                "its own RANK, and end any process that is left of an earlier job"
+            )
+        return None
 
     def _who_is_missing(self) -> str:
-        job = self._job
-        missing = [str(rank) for rank in range(1, job.size) if rank not in self.peers]
+        job, present = self._job, {peer.hello.rank for peer in self.peers}
+        missing = [str(rank) for rank in range(1, job.size) if rank not in present]
         shown = [*missing[:_MOST_RANKS_NAMED], *["..."] * (len(missing) > _MOST_RANKS_NAMED)]
-        hosts = dict.fromkeys(
-            [socket.gethostname(), *(each.hello.host for each in self.peers.values())]
-        )
+        hosts = dict.fromkeys([socket.gethostname(), *(each.hello.host for each in self.peers)])
         text = (
             f"{len(missing)} of the job's {job.size} processes did not join at {self.address}:"
             f"{job.port} within {job.patience:g} s: ranks {', '.join(shown)}. Those that did are "

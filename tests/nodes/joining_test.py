@@ -1,5 +1,6 @@
 """What keeps a job from starting, and the link between its hosts. All on loopback."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -117,6 +118,12 @@ def test_a_host_that_never_joins_is_named(projects):
     assert run.code == 4
     assert "1 of the job's 2 processes did not join" in run.output
     assert "ranks 1." in run.output
+
+
+def test_another_world_size_is_named_on_both_sides(projects):
+    for run in run_job(*projects, last_also={"WORLD_SIZE": 3, "LOCAL_RANK": 1}):
+        assert run.code == 4
+        assert re.search("rank 1 on .* has WORLD_SIZE 3, but rank 0 .* WORLD_SIZE 2", run.output)
 
 
 def test_a_missing_package_is_named(tmp_path):

@@ -12,9 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from disttest._hosts import host_link, tls
+import disttest
+from disttest._hosts import host_link, joining, tls
 from disttest._hosts.host_link import HostLink
-from disttest._hosts.job import Job
+from disttest._hosts.job import Job, JobError
+from disttest._hosts.rendezvous import Rendezvous
 from tests.nodes.hosts import KEY
 from tests.support.runs import PATIENCE, user_environment
 
@@ -137,3 +139,12 @@ signal.raise_signal({number})
                 assert loss in link.loss
         finally:
             peer.kill()
+
+
+def test_two_processes_of_one_rank_do_not_make_up_for_a_missing_one(pool):
+    job = dataclasses.replace(JOB, size=3, port=disttest.free_port())
+    twins = [pool.submit(joining.join, dataclasses.replace(job, rank=1)) for _ in range(2)]
+    with pytest.raises(JobError, match="two processes are rank 1"):
+        (rendezvous := Rendezvous(job)).gather()
+    for link in (*(twin.result() for twin in twins), *(peer.link for peer in rendezvous.peers)):
+        link.close()
