@@ -15,7 +15,7 @@ from disttest._gang.interrupts import Interrupts
 from disttest._gang.local_ranks import LocalRanks, RankOrders
 from disttest._gang.member import ForkedMember
 from disttest._gang.pool import Pool
-from disttest._hosts import joining, messages
+from disttest._hosts import affinity, joining, messages
 from disttest._hosts.cluster import digest_of
 from disttest._hosts.job import Job
 from disttest._platform import descriptors
@@ -81,6 +81,8 @@ class Agent:
                 self._ranks[rank].member.send(self._with_own_paths(command))
             case messages.SignalRank(rank, number):
                 self._ranks[rank].member.signal(number)
+            case messages.UseCpus(cpus):
+                affinity.use_cpus(cpus)
             case _:
                 try:
                     self._link.send(self._answer(message))

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from disttest._gang.local_ranks import RankOrders
 from disttest._gang.pool import Pool
-from disttest._hosts import membership, messages
+from disttest._hosts import affinity, membership, messages
 from disttest._hosts.job import Job, JobError
 from disttest._hosts.remote_ranks import RemoteHost, RemoteRanks
 from disttest._hosts.rendezvous import Rendezvous
@@ -47,7 +47,12 @@ class Cluster:
         own = membership.hello(self._job)
         self._rendezvous.gather()
         peers = self._rendezvous.peers
-        counts = collections.Counter([own.node, *(peer.hello.node for peer in peers)])
+        everyone = [own, *(peer.hello for peer in peers)]
+        counts = collections.Counter(hello.node for hello in everyone)
+        cpus: dict[int, frozenset[int]] = collections.defaultdict(frozenset)
+        for hello in everyone:
+            cpus[hello.node] |= hello.cpus
+        affinity.use_cpus(cpus[own.node])
         agents = sorted(
             (peer for peer in peers if not peer.hello.local_rank), key=lambda peer: peer.hello.node
         )
@@ -58,6 +63,7 @@ class Cluster:
         self.names = tuple(hello.host for hello in hellos)
         for node, (hello, link) in enumerate(agents, 1):
             self.others.append(host := RemoteHost(link, f"node {node} ({hello.host})"))
+            link.send(messages.UseCpus(cpus[hello.node]))
             for name, version in own.versions.items():
                 if (theirs := hello.versions.get(name)) != version:
                     raise JobError(

@@ -20,4 +20,6 @@ def early_exit_code(pytest_arguments: Sequence[str]) -> int | None:
         job = membership.current_job()
     except JobError as error:
         return joining.refuse(error)
+    except KeyboardInterrupt:
+        return joining.INTERRUPTED
     return joining.stand_by(job) if job.local_rank else None

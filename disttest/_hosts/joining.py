@@ -89,6 +89,6 @@ def refuse(reason: object) -> int:
 
 
 def _connect(job: Job) -> HostLink:
-    _, address = network.resolve(job.address, job.port)
+    _, address = network.resolve(job.address)
     connection = socket.create_connection((address, job.port), _CONNECT_LIMIT)
     return HostLink(tls.secure(connection, job, is_server=False))

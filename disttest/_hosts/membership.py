@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from disttest._config import environment
-from disttest._hosts import launchers, network
+from disttest._hosts import interfaces, launchers
 from disttest._hosts.job import KEY_VARIABLE, Job, JobError
 from disttest._hosts.messages import Hello
 from disttest._platform import processes
@@ -31,11 +31,10 @@ def current_job() -> Job:
             "or add it to the packages that disttest gets from Bazel"
         )
     os.environ.pop(KEY_VARIABLE, None)  # Tests have no use for it, and print their variables.
-    if interface := network.interface_towards(job.address, job.port):
-        for name in environment.INTERFACE_VARIABLES:
-            os.environ.setdefault(name, interface)
     if launchers.torchrun() == os.getppid():  # Its group's signals do not reach its workers.
         processes.die_with(os.getppid(), signal.SIGTERM)
+    if job.local_rank == 0:
+        interfaces.choose(job)
     return job
 
 
@@ -57,7 +56,8 @@ def hello(job: Job) -> Hello:
     if job.local_rank == 0:  # The others run nothing.
         python = "{}.{}".format(*sys.version_info)
         versions = {"Python": python, "torch": _torch_version(), "disttest": _own_digest()}
-    return Hello(job.rank, job.size, job.node, job.local_rank, socket.gethostname(), versions)
+    host, cpus = socket.gethostname(), frozenset(os.sched_getaffinity(0))
+    return Hello(job.rank, job.size, job.node, job.local_rank, host, versions, cpus)
 
 
 def _torch_version() -> str:

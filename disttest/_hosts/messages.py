@@ -19,6 +19,7 @@ class Hello(NamedTuple):
     local_rank: int
     host: str
     versions: Mapping[str, str]
+    cpus: frozenset[int]
 
 
 class Exit(NamedTuple):
@@ -36,6 +37,13 @@ class Done:
     component: str = "job"
     pids: tuple[int, ...] = ()
     shared_gpu_note: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class UseCpus:
+    """The order to run on the CPUs of all of the host's processes."""
+
+    cpus: frozenset[int]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import ipaddress
+import itertools
 import queue
 import socket
+import sys
 import threading
 import time
 from typing import NamedTuple
 
-from disttest._hosts import network, tls
+from disttest._config.environment import LOOPBACK
+from disttest._hosts import interfaces, network, tls
 from disttest._hosts.host_link import HostLink
 from disttest._hosts.job import KEY_VARIABLE, PATIENCE_VARIABLE, PORT_VARIABLE, Job, JobError
 from disttest._hosts.messages import Hello
@@ -38,6 +40,8 @@ class Rendezvous:
         self.peers: list[Peer] = []
         """All that have come with the key, even those that do not fit the job."""
         self.address = job.address
+        """This host's, as the others can reach it."""
+        self._listens_everywhere = False
         self._job = job
         self._arrivals: queue.SimpleQueue[Peer] = queue.SimpleQueue()
         self._strangers: collections.deque[socket.socket] = collections.deque()
@@ -53,6 +57,11 @@ class Rendezvous:
                 self._admit_all()
             finally:
                 listener.shutdown(socket.SHUT_RDWR)
+        if self._listens_everywhere:
+            reached = (peer.link.own_address for peer in self.peers)
+            self.address = next(itertools.filterfalse(network.means_loopback, reached), LOOPBACK)
+            if self.address != LOOPBACK:
+                interfaces.confirm(self.address)
 
     def _admit_all(self) -> None:
         deadline, misfit = time.monotonic() + self._job.patience, None
@@ -67,15 +76,23 @@ class Rendezvous:
     def _listen(self) -> socket.socket:
         job = self._job
         try:
-            family, self.address = network.resolve(job.address, job.port)
-            if ipaddress.ip_address(self.address).is_unspecified:
-                raise OSError("that stands for all of this host's addresses")
-            return socket.create_server((self.address, job.port), family=family, backlog=4096)
+            family, self.address = network.resolve_once(job.address)
+            self._listens_everywhere = not network.can_serve_at(job.address)
+            bound = "" if self._listens_everywhere else self.address
+            listener = socket.create_server((bound, job.port), family=family, backlog=4096)
         except OSError as error:
             raise JobError(
                 f"cannot listen at {job.address}:{job.port}: {error.strerror or error}. "
-                f"MASTER_ADDR must be the first host's address; {PORT_VARIABLE} sets the port"
+                f"{PORT_VARIABLE} sets the port"
             ) from None
+        if self._listens_everywhere:
+            print(
+                f"disttest: other hosts cannot reach a listener that binds {job.address} here, so "
+                f"listening on all addresses, at port {job.port}",
+                file=sys.stderr,
+                flush=True,
+            )
+        return listener
 
     def _accept_all(self, listener: socket.socket) -> None:
         while True:
@@ -132,14 +149,16 @@ class Rendezvous:
         shown = [*missing[:_MOST_RANKS_NAMED], *["..."] * (len(missing) > _MOST_RANKS_NAMED)]
         hosts = dict.fromkeys([socket.gethostname(), *(each.hello.host for each in self.peers)])
         text = (
-            f"{len(missing)} of the job's {job.size} processes did not join at {self.address}:"
+            f"{len(missing)} of the job's {job.size} processes did not join at {job.address}:"
             f"{job.port} within {job.patience:g} s: ranks {', '.join(shown)}. Those that did are "
             f"on {', '.join(hosts)}. "
         )
         if self._wrong_keys:
             return text + f"{', '.join(self._wrong_keys)} came with another {KEY_VARIABLE}"
-        if ipaddress.ip_address(self.address).is_loopback:
-            text += f"No other host can reach that address, which {job.address} has here. "
+        if self._listens_everywhere:
+            text += f"Check that {job.address} leads to this host, or set MASTER_ADDR. "
+        elif network.means_loopback(job.address):
+            text += "No other host can reach that address. "
         return (
             text + f"Read the missing host's output; if it is only slow, raise {PATIENCE_VARIABLE}"
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Generator
 
 import pytest
@@ -17,10 +18,14 @@ from disttest._platform.infrastructure import InfrastructureFailure
 
 def take_part(early_config: pytest.Config) -> None:
     """Before any conftest is imported, so that a process that only stands by imports nothing."""
+    capture = early_config.pluginmanager.getplugin("capturemanager")
     try:
-        job = membership.current_job()
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            job = membership.current_job()  # It may wait, and says for what.
     except JobError as error:
         raise pytest.UsageError(error) from None
+    except KeyboardInterrupt:
+        raise SystemExit(joining.INTERRUPTED) from None
     if job.local_rank:
         raise SystemExit(joining.stand_by(job))
     early_config.pluginmanager.register(_OtherHost(job) if job.rank else _FirstHost(job))

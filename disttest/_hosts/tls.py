@@ -19,7 +19,9 @@ _HANDSHAKE_LIMIT = 15.0
 def secure(connection: socket.socket, job: Job, is_server: bool) -> ssl.SSLSocket:
     """Takes over the connection, and returns once the peer's certificate is verified."""
     connection.settimeout(_HANDSHAKE_LIMIT)
-    return context(job, is_server).wrap_socket(connection, is_server)
+    secured = context(job, is_server).wrap_socket(connection, is_server)
+    secured.getpeercert()  # Raises if the peer had gone, since then ssl skips the handshake.
+    return secured
 
 
 def is_wrong_key(error: OSError) -> bool:

@@ -1,6 +1,8 @@
-"""--join-job under real torchrun, on two and three hosts. tests/nodes/run starts this."""
+"""--join-job on two and three hosts, under real torchrun or as from srun. See ./run."""
 
 import contextlib
+import functools
+import os
 import signal
 import sys
 from pathlib import Path
@@ -12,6 +14,7 @@ from tests.support.runs import ROOT, marked_line
 
 ON_HOSTS = Path(__file__).parent / "scenarios" / "on_hosts.py"
 ENDLESS = ON_HOSTS.with_name("endless.py")
+TASKS = ON_HOSTS.with_name("slurm_tasks.py")
 BARRIERS = ROOT / "suites" / "barrier" / "barrier_test.py"
 
 
@@ -130,10 +133,7 @@ def test_the_listener_is_on_the_jobs_address_alone_and_strangers_do_no_harm(clus
     first, other = job.hosts
     command = (sys.executable, "-m", "disttest", "--join-job", "--world-size=1", ON_HOSTS.name)
     command += ("-k", "many_calls", "--junitxml=junit.xml")
-    slurm = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NODELIST": "host-[a-b]", "SLURM_LOCALID": 0}
-    slurm["DISTTEST_JOB_PORT"] = 4242
-    tasks = [{**slurm, "SLURM_PROCID": rank, "SLURM_NODEID": rank} for rank in (0, 1)]
-    controller = first.start(*command, **tasks[0])
+    controller = first.start_task(0, 0, 2, *command, DISTTEST_JOB_PORT=4242)
 
     def listeners():
         rows = map(str.split, Path(f"/proc/{controller.pid}/net/tcp").read_text().splitlines())
@@ -148,7 +148,64 @@ for connection, size in zip(held[-3:], (1, 64, 9999)):
     connection.sendall(os.urandom(size))
 """
     assert other.start(sys.executable, "-c", stranger).wait() == 0
-    assert other.start(*command, **tasks[1], DISTTEST_JOB_KEY=KEY.upper()).wait() == 4
+    task = functools.partial(other.start_task, 1, 0, 2, *command, DISTTEST_JOB_PORT=4242)
+    assert task(DISTTEST_JOB_KEY=KEY.upper()).wait() == 4
     assert "has another key" in other.log.read_text()
-    assert other.start(*command, **tasks[1]).wait() == 0
+    assert task().wait() == 0
     assert job.result().outcomes == {"test_legal_many_calls[gloo-w1]": "passed"}
+
+
+def test_bound_tasks_in_unequal_numbers_with_stale_ranks_and_a_late_name(cluster):
+    job = cluster(2, TASKS)
+    first, other = job.hosts
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    stale = {"RANK": 0, "WORLD_SIZE": 5, "LOCAL_RANK": 0}
+    command = (sys.executable, "-m", "disttest", "--join-job", "--junitxml=junit.xml", TASKS.name)
+    places = [(first, 0), (other, 0), (first, 1), (other, 1), (other, 2)]  # A cyclic distribution.
+    tasks = [
+        host.start_task(
+            *(rank, local_rank, 5, "taskset", "-c", cpus[local_rank % len(cpus)], *command),
+            **stale,
+            MASTER_ADDR="late",
+            ALL_CPUS=cpus,
+        )
+        for rank, (host, local_rank) in enumerate(places)
+    ]
+    eventually(lambda: all("does not resolve" in host.log.read_text() for host in job.hosts))
+    first.names.write_text("127.0.1.1 late\n")  # As Debian lists a host's own name.
+    other.names.write_text(f"{FIRST_ADDRESS} late\n")
+    run = job.result()
+    assert run.outcomes == {
+        "test_all_tasks[gloo-w5-n2]": "passed",
+        "test_even_split[gloo-w4-n2]": "passed",
+    }, run.output
+    assert [task.wait() for task in tasks] == [0] * 5
+
+
+def test_an_address_that_is_forwarded_to_the_first_host(cluster):
+    """It arrives by another interface than that of the default route, which the ranks would use."""
+    job = cluster(2, TASKS)
+    first, other = job.hosts
+    second_network = "ip link add eth1 up type bridge; ip route add default dev eth1"
+    assert first.start("sh", "-ec", second_network).wait() == 0
+    forwarder = f"""
+import select, socket
+with socket.create_server(("10.77.0.2", 4242)) as listener:
+    ends = listener.accept()[0], socket.create_connection(("{FIRST_ADDRESS}", 4242))
+while data := (end := select.select(ends, [], [])[0][0]).recv(2**16):
+    ends[end is ends[0]].sendall(data)
+"""
+    command = (sys.executable, "-m", "pytest", "-p", "disttest._plugin", "--disttest-join-job")
+    command += ("--disable-plugin-autoload",)
+    variables = {"MASTER_ADDR": "service", "DISTTEST_JOB_PORT": 4242}
+    first.start_task(0, 0, 2, *command, **variables)
+    eventually(lambda: "does not resolve" in first.log.read_text())
+    for host in job.hosts:
+        host.names.write_text("10.77.0.2 service\n")
+    eventually(lambda: "listening on all addresses" in first.log.read_text())
+    other.start(sys.executable, "-c", forwarder)
+    assert other.start_task(1, 1, 2, *command, **variables).wait() == 4
+    assert job.result().code == 4
+    for host in job.hosts:
+        assert f"reach host-a at {FIRST_ADDRESS}" in host.log.read_text()
+        assert "GLOO_SOCKET_IFNAME=eth0" in host.log.read_text()

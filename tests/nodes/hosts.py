@@ -41,6 +41,7 @@ class Host:
         self.project.mkdir()
         for file in files:
             shutil.copy(file, self.project)
+        self.names = shutil.copy(folder / "hosts", self.project / "hosts")
         self._cable = f"{bridge}-{node}"
         self._holder = subprocess.Popen(
             ["unshare", "--net", "--uts", "--mount", "sh", "-c", "echo; read line"],
@@ -55,7 +56,7 @@ class Host:
         setup = (
             f"hostname {self.name}; ip link set lo up; ip link set eth0 up; "
             f"ip address add 10.77.0.{node + 1}/24 dev eth0; mount -t tmpfs disk {_DISK}; "
-            f"mount --bind {folder}/hosts /etc/hosts"
+            f"mount --bind {self.names} /etc/hosts"
         )
         subprocess.run(self.command("sh", "-ec", setup), check=True)
 
@@ -70,6 +71,14 @@ class Host:
                 self.command(*words), env=user_environment(**variables), stdout=log, stderr=log
             )
         return self.process
+
+    def start_task(self, rank, local_rank, size, *words, **variables):
+        """As srun would, on a job of host-a and host-b."""
+        node = "ab".index(self.name[-1])
+        slurm = {"PROCID": rank, "LOCALID": local_rank, "NODEID": node, "STEP_NUM_TASKS": size}
+        variables |= {f"SLURM_{name}": value for name, value in slurm.items()}
+        task = ("sh", "-c", 'SLURM_TASK_PID=$$ exec "$@"', "sh")
+        return self.start(*task, *words, SLURM_STEP_NODELIST="host-[a-b]", **variables)
 
     @property
     def log(self):
@@ -126,6 +135,8 @@ class Cluster:
                 *(sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(self.hosts)}"),
                 *(f"--node-rank={node}", f"--nproc-per-node={each}", "--no-python"),
                 *(f"--master-addr={FIRST_ADDRESS}", "--master-port=29500", *worker),
+                SLURM_JOB_ID=node,  # As an old job may leave them in a shell.
+                SLURM_STEP_NUM_TASKS=1,
             )
 
     def result(self):

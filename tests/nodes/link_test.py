@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import ssl
+import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -78,6 +79,16 @@ def test_a_client_that_checks_nothing_itself_is_refused_too(pool, connect, has_c
     accepted = pool.submit(tls.secure, server, JOB, True)
     with context.wrap_socket(client):
         assert "CERTIFICATE" in accepted.exception().reason
+
+
+def test_a_peer_that_resets_before_the_handshake_gets_no_link(connect):
+    client, server = connect()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    client.close()
+    with pytest.raises(ConnectionResetError):
+        server.recv(1)
+    with pytest.raises(OSError, match="not connected"):
+        tls.secure(server, JOB, True)
 
 
 def test_no_plain_text_crosses_and_a_changed_byte_ends_the_link(pool, connect):
