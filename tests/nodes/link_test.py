@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 import signal
 import socket
 import ssl
@@ -112,7 +113,7 @@ def test_no_plain_text_crosses_and_a_changed_byte_ends_the_link(pool, connect):
         damages.append(left)
         near.send("changed on the way")
         list(received(far))
-        assert "bad record mac" in far.loss
+        assert re.search("bad record mac|record layer failure", far.loss)  # By OpenSSL's version.
     assert [each.result() for each in relays] == [None, None]
     everything = b"".join(crossed)
     assert len(everything) > 2 * len(words)
