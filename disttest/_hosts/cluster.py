@@ -49,10 +49,6 @@ class Cluster:
         peers = self._rendezvous.peers
         everyone = [own, *(peer.hello for peer in peers)]
         counts = collections.Counter(hello.node for hello in everyone)
-        cpus: dict[int, frozenset[int]] = collections.defaultdict(frozenset)
-        for hello in everyone:
-            cpus[hello.node] |= hello.cpus
-        affinity.use_cpus(cpus[own.node])
         agents = sorted(
             (peer for peer in peers if not peer.hello.local_rank), key=lambda peer: peer.hello.node
         )
@@ -63,13 +59,18 @@ class Cluster:
         self.names = tuple(hello.host for hello in hellos)
         for node, (hello, link) in enumerate(agents, 1):
             self.others.append(host := RemoteHost(link, f"node {node} ({hello.host})"))
-            link.send(messages.UseCpus(cpus[hello.node]))
             for name, version in own.versions.items():
                 if (theirs := hello.versions.get(name)) != version:
                     raise JobError(
                         f"{host.name} has {name} {theirs}, but node 0 ({own.host}) has {name} "
                         f"{version}. Install the same on every host"
                     )
+        cpus: dict[int, frozenset[int]] = collections.defaultdict(frozenset)
+        for hello in everyone:
+            cpus[hello.node] |= hello.cpus
+        affinity.use_cpus(cpus[own.node])
+        for hello, link in agents:
+            link.send(messages.UseCpus(cpus[hello.node]))
 
     def ranks(self, pool: Pool, orders: RankOrders, folder: Path) -> list[RemoteRanks]:
         modules = tuple(pool.zygotes.torch_modules)
