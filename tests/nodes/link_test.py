@@ -101,7 +101,6 @@ def test_no_plain_text_crosses_and_a_changed_byte_ends_the_link(pool, connect):
             while data := source.recv(2**16):
                 crossed.append(data)
                 sink.sendall(data[:-1] + bytes([data[-1] ^ (source in damages)]))
-            sink.shutdown(socket.SHUT_WR)
 
     relays = pool.submit(relay, left, right), pool.submit(relay, right, left)
     near, far = linked(pool, client, server)
