@@ -273,7 +273,7 @@ def unshared_seed(draw: random.Random) -> Twins:
         assert sorted(sum(parts, [])) == list(range({n}))
     """
     generator = ("None", "torch.Generator().manual_seed(7)")
-    return _twins(template, "AssertionError", "seed_per_rank=True", generator=generator)
+    return _twins(template, "AssertionError", generator=generator)
 
 
 KINDS: tuple[Callable[[random.Random], Twins], ...] = (

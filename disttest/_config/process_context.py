@@ -86,6 +86,8 @@ class ProcessContext:
     """The process ids of this rank's gang, in rank order."""
     layout: tuple[int, ...] = ()
     """How many of them are on each node."""
+    is_srun_task: bool = False
+    """Whether srun itself started this process, and the other ranks of its job."""
     world: Callable[[], World] | None = None
     """Gives the World of the running test; None outside a test on ranks."""
     gang_retries: tuple[RetryPolicy, ...] = ()

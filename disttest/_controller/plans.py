@@ -115,7 +115,7 @@ class Planner:
             options.backends or dict.fromkeys(backends) or [DEFAULT_BACKEND],
             node_counts or dict.fromkeys(counts) or [1],
         ):
-            default = self._default_size(least, nodes)
+            default = self._default_size(least, nodes, is_asked_for=bool(counts))
             for size in options.world_sizes or dict.fromkeys(sizes) or [default]:
                 spec = self._spec(backend, size, nodes, is_asked_for=bool(counts))._replace(
                     init=given.get("init", True),
@@ -135,9 +135,9 @@ class Planner:
                 plans.append(each if reason or missing else self._placed(each, given))
         return plans
 
-    def _default_size(self, least: int, nodes: int) -> int:
+    def _default_size(self, least: int, nodes: int, is_asked_for: bool = False) -> int:
         if self._hosts:
-            return sum(self._hosts) if nodes == 1 else nodes * min(self._hosts[:nodes])
+            return nodes * min(self._hosts[:nodes]) if is_asked_for else sum(self._hosts)
         return nodes * math.ceil(max(least, DEFAULT_WORLD_SIZE) / nodes)
 
     def _spec(self, backend: str, size: int, nodes: int, is_asked_for: bool) -> GangSpec:

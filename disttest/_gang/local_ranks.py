@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from disttest._config import environment
+from disttest._config import environment, process_context
 from disttest._gang.member import ForkedMember, Member
 from disttest._gang.spec import GangSpec
 from disttest._gang.zygotes import Zygotes
@@ -173,7 +172,7 @@ class LocalRanks:
         variables |= environment.rank_variables(place, port, address)
         variables |= gpus.variables(place) if gpus else {}
         variables |= {} if spec.init else {environment.AGENT_STORE_VARIABLE: "True"}
-        if self._orders.node is not None and "SLURM_PROCID" in os.environ:
+        if self._orders.node is not None and process_context.current.is_srun_task:
             variables |= environment.slurm_variables(place)
         if self._simulated_nodes > 1:
             folder = self._imports.scratch.make_temporary_folder() / f"n{place.node}"

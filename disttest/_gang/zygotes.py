@@ -13,7 +13,6 @@ from disttest._diagnosis.verdict import Verdict
 from disttest._gang import import_prediction
 from disttest._gang.import_times import ImportTimes
 from disttest._platform.imports.log import ImportLog, SlowImport
-from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._platform.scratch import Scratch
 from disttest._protocol.imports import HolderSpec, ImportPlan, Imports, LibraryImport
 from disttest._zygote.client import Zygote
@@ -132,12 +131,7 @@ class Zygotes:
 
     def _spawn(self, preload: Sequence[str], hash_seed: int | None) -> Zygote:
         given = self._config.invocation_params
-        try:
-            zygote = Zygote.spawn(preload, list(map(str, given.args)), hash_seed, given.dir)
-        except OSError as error:
-            raise InfrastructureFailure.of(error, "start the process that forks ranks") from None
-        zygote.begin(self.scratch.root)
-        return zygote
+        return Zygote.spawn(self.scratch, preload, list(map(str, given.args)), hash_seed, given.dir)
 
     def _close(self) -> None:
         Zygote.close_all(self._started.values())

@@ -12,7 +12,7 @@ import socket
 import sys
 from pathlib import Path
 
-from disttest._config import environment
+from disttest._config import environment, process_context
 from disttest._hosts import interfaces, launchers
 from disttest._hosts.job import KEY_VARIABLE, Job, JobError
 from disttest._hosts.messages import Hello
@@ -24,7 +24,8 @@ _PACKAGE = Path(__file__).parent.parent
 @functools.cache
 def current_job() -> Job:
     """Also sets this process up for it."""
-    job = Job.read(os.environ, launchers.is_srun(os.environ))
+    process_context.current.is_srun_task = is_srun = launchers.is_srun(os.environ)
+    job = Job.read(os.environ, is_srun)
     if importlib.util.find_spec("cryptography") is None:
         raise JobError(
             "--join-job needs the package cryptography on every host: pip install cryptography, "

@@ -5,9 +5,16 @@ from __future__ import annotations
 import signal
 import sys
 
+from disttest._config import hash_seeds
+
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+
 
 def main() -> int:
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
+    # The new interpreter inherits the mask, and with it any signal that is waiting.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS) - _STOP_SIGNALS
+    hash_seeds.restart_with_first()
+
     from disttest._launcher import guard
     from disttest._launcher.main import main as run
 

@@ -12,7 +12,9 @@ from disttest._config.bazel import BazelEnvironment
 from disttest._hosts import job_entry
 from disttest._launcher import arguments, guard, second_zygote
 from disttest._platform import infrastructure
+from disttest._platform.scratch import Scratch
 from disttest._zygote import imports
+from disttest._zygote.client import Zygote
 
 USAGE_ERROR = 4
 
@@ -52,13 +54,16 @@ def _watch(translated: arguments.Arguments, bazel: BazelEnvironment) -> int:
 def _control(translated: arguments.Arguments, bazel: BazelEnvironment, started: float) -> int:
     try:
         infrastructure.require_open_files(ranks=0)
-        others = second_zygote.start(translated)
-        imports.import_harness()
-        imports.preload(translated.preload)
+        with contextlib.ExitStack() as holdings:
+            holdings.callback((scratch := Scratch.create()).remove)
+            others = second_zygote.start(translated, scratch)
+            holdings.callback(Zygote.close_all, others.values())
+            imports.import_harness()
+            imports.preload(translated.preload)
 
-        from disttest._launcher.split import run_pytest
+            from disttest._launcher.split import run_pytest
 
-        code = run_pytest(translated.for_pytest, others, bazel, started)
+            code = run_pytest(translated.for_pytest, scratch, others, bazel, started)
     except imports.PreloadError as error:
         return _refuse(error)
     except infrastructure.InfrastructureFailure as failure:

@@ -27,10 +27,13 @@ from disttest._zygote.fork_point import ForkPoint
 
 
 def run_pytest(
-    args: list[str], others: Mapping[int | None, Zygote], bazel: BazelEnvironment, started: float
+    args: list[str],
+    scratch: Scratch,
+    others: Mapping[int | None, Zygote],
+    bazel: BazelEnvironment,
+    started: float,
 ) -> int:
     """`others` are the zygotes that are starting already, by their hash seeds."""
-    scratch = Scratch.create()
 
     def split(config: pytest.Config) -> RankStartup | None:
         zygotes = start_zygotes(config, scratch, others)
@@ -39,18 +42,13 @@ def run_pytest(
         become_controller(config, Zygotes(config, scratch, zygotes, ImportPlan()), bazel, started)
         return None
 
-    try:
-        return ForkPoint(split).run_pytest(args)
-    finally:
-        scratch.remove()
+    return ForkPoint(split).run_pytest(args)
 
 
 def start_zygotes(
     config: pytest.Config, scratch: Scratch, others: Mapping[int | None, Zygote]
 ) -> dict[int | None, Zygote] | RankStartup:
     """Forks the one that has this process's hash seed. Returns a RankStartup in each rank."""
-    for zygote in others.values():
-        zygote.begin(scratch.root)
     channel, far = Channel.pair()
     processes.flush_output()
     if (pid := os.fork()) == 0:

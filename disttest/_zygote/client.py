@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from disttest._platform import interpreter, process_table
 from disttest._platform.infrastructure import InfrastructureFailure
+from disttest._platform.scratch import Scratch
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
 from disttest._protocol.imports import Hold, HolderSpec, TorchImport
@@ -43,34 +44,38 @@ class Zygote:
     @classmethod
     def spawn(
         cls,
+        scratch: Scratch,
         preload: Sequence[str],
         args: Sequence[str],
         hash_seed: int | None,
         folder: Path | None = None,
         recorder: standalone.Recorder | None = None,
     ) -> Zygote:
-        """Starts a new interpreter, which imports torch and then waits for `begin`."""
-        process, channel = interpreter.start(
-            standalone.main,
-            *(os.getpid(), preload, args, recorder),
-            hash_seed=hash_seed,
-            stdin=subprocess.DEVNULL,
-            cwd=folder,
-        )
+        """Starts a new interpreter, which has to import torch for itself."""
+        try:
+            process, channel = interpreter.start(
+                standalone.main,
+                *(scratch, preload, args, recorder),
+                hash_seed=hash_seed,
+                stdin=subprocess.DEVNULL,
+                cwd=folder,
+            )
+        except OSError as error:
+            raise InfrastructureFailure.of(error, "start the process that forks ranks") from None
         return cls(process.pid, channel, process.wait)
 
     @staticmethod
     def close_all(zygotes: Collection[Zygote]) -> None:
+        """Returns when they, and all their descendants, have ended."""
+        zygotes = [each for each in zygotes if each.fileno() >= 0]
         for zygote in zygotes:
             zygote._channel.hang_up()
-            if process_table.is_stopped(zygote.pid):  # It has the ranks and their children to end.
-                os.kill(zygote.pid, signal.SIGCONT)
+            if not zygote._channel.at_end:  # If it is stopped, it still has the ranks to end.
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(zygote.pid, signal.SIGCONT)
         for zygote in zygotes:
             with contextlib.suppress(ChildProcessError):
                 zygote._wait()
-
-    def begin(self, scratch: Path) -> None:
-        self._channel.send(scratch)
 
     def lend(self) -> int:
         """The descriptor of a new channel, which it serves in place of this one until it closes."""

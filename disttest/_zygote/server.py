@@ -56,7 +56,6 @@ class _Server:
         gc.freeze()
 
     def run(self) -> None:
-        self._read()  # A zygote that was slow to start has received orders already.
         while not self._master.at_end:
             for pid, code in self._subreaper.wait([self._channel, *self._holders.channels]):
                 if pid in self._ranks:

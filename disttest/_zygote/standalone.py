@@ -6,10 +6,10 @@ import contextlib
 import os
 import signal
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Protocol
 
-from disttest._platform import descriptors, processes
+from disttest._platform import processes
+from disttest._platform.scratch import Scratch
 from disttest._protocol import events
 from disttest._protocol.channel import Channel
 from disttest._zygote import imports
@@ -26,14 +26,15 @@ class Recorder(Protocol):
 
 
 def main(
-    fd: int, parent: int, preload: Sequence[str], args: Sequence[str], recorder: Recorder | None
+    fd: int,
+    scratch: Scratch,
+    preload: Sequence[str],
+    args: Sequence[str],
+    recorder: Recorder | None,
 ) -> None:
-    """Its first message is the run's temporary folder, which need not exist yet when it starts."""
     channel = Channel(fd)
     for number in processes.STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
-    if not descriptors.readable([fd], 0):  # Until then there is nothing to clean up.
-        processes.die_with(parent)
     silence = contextlib.ExitStack()
     silence.enter_context(processes.silenced())  # The controller prints the same.
     try:
@@ -42,19 +43,15 @@ def main(
             recorder.install()
         imports.preload(preload)
 
-        from disttest._platform.scratch import Scratch
         from disttest._rank.startup import RankStartup
         from disttest._zygote import server
         from disttest._zygote.fork_point import ForkPoint
 
         def serve(_: object) -> RankStartup:
-            if not isinstance(root := channel.receive(), Path):
-                os._exit(0)
-            processes.die_with(os.getppid(), 0)
             silence.close()
             if recorder is not None:
                 recorder.put_first()
-            startup = server.serve(channel, Scratch(root))
+            startup = server.serve(channel, scratch)
             if recorder is not None:
                 recorder.begin_run()
             return startup
@@ -64,4 +61,7 @@ def main(
     except (imports.PreloadError, ImportError) as error:
         reason = str(error)
     channel.send(events.Refused(reason))
+    while channel.receive() is not None:  # The controller needs the folder until it hangs up.
+        pass
+    scratch.remove()
     os._exit(1)

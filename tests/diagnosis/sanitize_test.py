@@ -1,4 +1,4 @@
-"""What --sanitize and --seed-per-rank find, and what they must leave alone."""
+"""What --sanitize finds, and what it must leave alone."""
 
 import argparse
 import runpy
@@ -10,7 +10,7 @@ from disttest._config.options import Options
 from tests.support.runs import ROOT, marked_line, run_disttest
 
 SCENARIO = Path(__file__).parent / "scenarios" / "sanitized.py"
-SEEDS = SCENARIO.with_name("seeds.py")
+SKEWED = SCENARIO.with_name("skewed.py")
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,9 @@ def test_generated_bugs_fail_and_their_twins_pass(tmp_path):
     programs = runpy.run_path(str(ROOT / "benchmarks" / "silent_programs.py"))
     source, due = programs["write"](len(programs["KINDS"]), seed=2)
     (tmp_path / "generated_test.py").write_text(source, "utf-8")
-    run = run_disttest(tmp_path / "generated_test.py", env={"DISTTEST_SANITIZE": 1})
+    run = run_disttest(
+        tmp_path / "generated_test.py", env={"DISTTEST_SANITIZE": 1, "PYTHONHASHSEED": ""}
+    )
     for name, finding in due.items():
         # Skew only makes a missing barrier likely to show: a busy machine may undo it.
         if not (finding and "missing_barrier" in name):
@@ -83,34 +85,11 @@ def test_generated_bugs_fail_and_their_twins_pass(tmp_path):
             assert finding in run[name].first_line
 
 
-def readings(*options, **env):
-    run = run_disttest(SEEDS, *options, env={"PYTHONHASHSEED": "", **env})
+@pytest.mark.parametrize(("seed", "rank"), [(1234, 0), (1235, 1)])
+def test_the_seed_picks_the_rank_that_is_held_back_for_half_a_second_at_most(seed, rank):
+    run = run_disttest(SKEWED, "--sanitize", f"--seed={seed}")
     assert run.code == 0, run.output
-    return {name.partition("[")[0]: case.properties for name, case in run.cases.items()}
-
-
-@pytest.fixture(scope="module")
-def seeded():
-    return readings("--sanitize")
-
-
-def test_ranks_have_hash_seeds_of_their_own_unless_the_user_set_one(seeded):
-    assert seeded["test_plain"]["distinct_hashes"] == "2"
-    assert readings("--sanitize", PYTHONHASHSEED="5")["test_plain"]["distinct_hashes"] == "1"
-
-
-def test_seeds_are_shared_unless_asked_for_and_always_reproducible(seeded):
-    again = readings("--sanitize", "--seed-per-rank")
-    assert (seeded["test_plain"]["distinct_draws"], again["test_plain"]["distinct_draws"]) == (
-        "1",
-        "2",
-    )
-    assert seeded["test_marked"] == again["test_marked"] == again["test_plain"]
-
-
-def test_the_seed_picks_the_rank_that_is_held_back_for_half_a_second_at_most(seeded):
-    assert seeded["test_pauses"]["held_back"] == "[0]"
-    assert readings("--sanitize", "--seed=1235")["test_pauses"]["held_back"] == "[1]"
+    assert run["test_pauses"].properties["held_back"] == f"[{rank}]"
 
 
 @pytest.mark.parametrize(
@@ -122,7 +101,7 @@ def test_the_seed_picks_the_rank_that_is_held_back_for_half_a_second_at_most(see
     ],
 )
 def test_the_option_and_the_variable_meet_the_same_refusals(options, value, words):
-    run = run_disttest(SEEDS, *options, env={"DISTTEST_SANITIZE": value})
+    run = run_disttest(SKEWED, *options, env={"DISTTEST_SANITIZE": value})
     assert (run.code, words in run.output) == (4, True), run.output
 
 

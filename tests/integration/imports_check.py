@@ -14,13 +14,14 @@ from lightning_fabric.utilities.rank_zero import rank_zero_only
 
 @pytest.mark.parametrize("number", range(2))
 def test_fails(number):
-    raise KeyError
+    raise KeyError(transformers.GPT2Model)
 
 def test_after_the_failures(world):
     from disttest._platform.imports.inherited import INHERITED
 
-    assert {"transformers", "lightning_fabric", "accelerate"} <= INHERITED.packages.keys()
-    assert INHERITED.packages["transformers"].refusals.read() == {}
+    held = {each.order.module for each in INHERITED.held}
+    assert {"transformers", "lightning_fabric", "accelerate"} <= held
+    assert "transformers.models.gpt2.modeling_gpt2" in held
     assert rank_zero_only.rank == world.rank
     assert accelerate.Accelerator(cpu=True).process_index == world.rank
     assert huggingface_hub.constants.HF_HOME == "/from/the/conftest"
@@ -52,10 +53,10 @@ def assert_fail_as_written(run):
     assert ["KeyError" in case.first_line for case in run.cases.values()] == [True] * 3, run.output
 
 
-def test_the_frameworks_are_shared_and_know_their_rank(site):
+def test_the_frameworks_are_held_and_know_their_rank(site):
     site.write(conftest="import os\nos.environ['HF_HOME'] = '/from/the/conftest'")
     site.write(frameworks_test=FRAMEWORKS)
-    run = run_disttest(cwd=site.project)
+    run = run_disttest(cwd=site.project, env={"PYTHONHASHSEED": ""})
     assert run["test_after_the_failures"].outcome == "passed", run.output
 
 
@@ -76,7 +77,7 @@ def test_under_plain_pytest(site):
         env={**site.variables, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1},
     )
     assert_fail_as_written(run)
-    assert site.imports["library"] == 2  # By pytest, and by the holder.
+    assert site.imports["library"] == 3  # By pytest, and by each rank's holder.
 
 
 def test_ranks_that_are_killed_have_still_told_of_their_imports(site):

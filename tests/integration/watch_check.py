@@ -18,7 +18,7 @@ def site(tmp_path):
 
 def test_memory_and_descriptors_are_flat(site):
     def usage():
-        # The supervisor, the server and the holder. Ended children may not have been reaped yet.
+        # The supervisor, the server, a zygote and a holder of each. Ended children may not have been reaped yet.
         family = [each for each in watch.family() if each.status() != psutil.STATUS_ZOMBIE]
         return [(each.num_fds(), each.num_threads(), each.memory_info().rss) for each in family]
 
@@ -33,7 +33,7 @@ def test_memory_and_descriptors_are_flat(site):
             if number == 20:
                 early = usage()
         late = usage()
-        assert len(early) == len(late) == 3
+        assert len(early) == len(late) == 5
         for (*counts, memory), (*later_counts, later_memory) in zip(early, late, strict=True):
             assert later_counts == counts
             assert later_memory < memory + 2 * 2**20
@@ -44,6 +44,7 @@ def test_a_held_library_never_decides_a_verdict(site):
     site.install(
         configured="MODE = _os.getenv('MODE')",
         by_rank="import helper\nRANK = int(_os.getenv('RANK', 0))",
+        configured__later="assert 'LATER' not in _os.environ, 'LATER was set first'",
         helper="",
         patches="import torch\ntorch.patched = True",
     )
@@ -60,9 +61,9 @@ def test_a_held_library_never_decides_a_verdict(site):
         site.write(one_test=tests.format("import patches ", None))
         assert "1 passed" in watch.read_to()
 
-        site.write(conftest="import os\nos.environ['MODE'] = 'fast'")
+        site.write(conftest="from os import environ as variables\nvariables['MODE'] = 'fast'")
         output = watch.read_to()
-        assert "configured reads MODE" in output
+        assert "is imported after MODE is set" in output
         assert "('fast', 0) == (None, 0)" in output and " passed" not in output
 
         site.write(one_test=tests.format("import patches", "fast"))
@@ -70,8 +71,17 @@ def test_a_held_library_never_decides_a_verdict(site):
         helper_imports = site.imports["helper"]
         site.write(one_test=tests.format("import patches ", "fast"))
         assert "1 passed" in watch.read_to()
-        assert site.imports["helper"] == helper_imports  # It is held, though by_rank cannot be.
+        assert site.imports["helper"] == helper_imports
 
+        later = "import patches, os\n        {}\n        from configured import later\n        {}"
+        setting = "os.environ['LATER'] = 'set'"
+        site.write(one_test=tests.format(later.format("", setting), "fast"))
+        assert "1 passed" in watch.read_to()
+        site.write(one_test=tests.format(later.format(setting, ""), "fast"))
+        assert "LATER was set first" in watch.read_to()
+
+        site.write(one_test=tests.format("import patches", "fast"))
+        assert "1 passed" in watch.read_to()
         site.write(one_test=tests.format("", "fast"))
         output = watch.read_to()
         assert "the tests no longer import patches" in output
@@ -90,7 +100,7 @@ def test_it_outlives_whatever_is_wrong_with_the_project(site):
 
         site.write(slow="VALUE = 2")
         output = watch.read_to()
-        assert "slow.py changed, and is read only at the start" in output
+        assert "slow.py changed, and bears on what is kept imported" in output
         assert "assert 2 == 1" in output
 
         settings.write_text("[pytest\n")

@@ -1,4 +1,4 @@
-"""Installed libraries are imported once, yet behave as in a new process."""
+"""Installed libraries are imported once for each rank, and behave as in a new process."""
 
 import shutil
 from pathlib import Path
@@ -15,10 +15,8 @@ CONFTEST = """
 import os, sys, pytest, unittest.mock
 
 os.environ["CONFIGURED"] = "from the conftest"
-os.environ["PER_PROCESS"] = str(os.getpid())
 sys.modules["optional"] = unittest.mock.Mock()
 pytest.register_assert_rewrite("rewritten")
-import per_process
 """
 
 
@@ -32,6 +30,15 @@ def site(tmp_path_factory):
         by_rank="RANK = int(_os.environ.get('RANK', 0))",
         configured="VALUE = _os.getenv('CONFIGURED')",
         per_process="VALUE = _os.environ['PER_PROCESS']",
+        tracker="import uuid; RUN = uuid.uuid4().hex",
+        draws="""
+            import numpy, random, torch
+            AT_IMPORT = random.random(), numpy.random.rand(), torch.rand(()).item()
+            UNSEEDED = random.Random(), numpy.random.default_rng()
+            SEEDED = random.Random(1), numpy.random.default_rng(1)
+        """,
+        asks_for_rank=SLOW
+        + "import torch.distributed as d; RANK = d.is_initialized() and d.get_rank()",
         copies_variables="ALL = dict(_os.environ)",
         sets_variable="_os.environ['SET_BY_LIBRARY'] = 'yes'",
         starts_thread="""
@@ -54,14 +61,16 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(site):
-    return run_disttest(cwd=site.project, env=site.variables)
+    # On three ranks, two have the same hash seed, and so come from the same zygote.
+    variables = {**site.variables, "PYTHONHASHSEED": ""}
+    return run_disttest("--world-size=3", cwd=site.project, env=variables)
 
 
 def test_every_expectation_in_the_scenario_holds(run):
     others = {name: case for name, case in run.cases.items() if case.outcome != "passed"}
-    assert list(others) == [f"test_fails[{number}-gloo-w2]" for number in range(3)], run.output
+    assert list(others) == [f"test_fails[{number}-gloo-w3]" for number in range(3)], run.output
     assert all("KeyError" in case.first_line for case in others.values())
-    assert len(run.cases) == 8
+    assert len(run.cases) == 9
 
 
 def test_the_users_modules_are_imported_in_each_rank(run, site):
@@ -72,30 +81,42 @@ def test_a_rank_runs_the_exit_handlers_of_a_library_that_it_has_inherited(run, s
     assert len(list(site.project.glob("exit-*"))) > RANKS * 5
 
 
+def test_a_private_generator_never_repeats_its_draws(run, site):
+    draws = [path.read_text().split() for path in site.project.glob("draws-*")]
+    assert len(draws) == 3 * 2
+    assert [len(set(column)) for column in zip(*draws, strict=True)] == [6, 6, 1, 1]
+
+
 def test_failures_cost_no_further_import(tmp_path):
     site = Site(tmp_path)
     site.install(
         plain="",
         configured="VALUE = _os.getenv('CONFIGURED')",
         by_rank="RANK = int(_os.environ['RANK'])",
+        by_port="PORT = _os.environ['MASTER_PORT']",
         lazy=SLOW,
     )
     site.write(
-        conftest="import os\nos.environ['CONFIGURED'] = 'yes'\nimport configured",
+        conftest="""
+            import os
+            os.environ.update(CONFIGURED="yes", MASTER_ADDR="localhost")
+            import configured
+        """,
         failing_test="""
-            import by_rank, configured, plain, pytest
+            import os, by_port, by_rank, configured, plain, pytest
 
             @pytest.mark.parametrize("number", range(6))
             def test_fails(world, number):
                 import lazy
                 assert (by_rank.RANK, configured.VALUE) == (world.rank, "yes")
+                assert by_port.PORT == os.environ["MASTER_PORT"]
                 raise KeyError
         """,
     )
-    run = run_disttest(cwd=site.project, env=site.variables)
+    run = run_disttest(cwd=site.project, env={**site.variables, "PYTHONHASHSEED": ""})
     assert ["KeyError" in case.first_line for case in run.cases.values()] == [True] * 6, run.output
     # The controller, and a holder for each rank. Only the first gang imports `lazy` for itself.
-    expected = {"plain": 1 + RANKS, "configured": 1 + RANKS, "by_rank": 1 + RANKS}
+    expected = dict.fromkeys(("plain", "configured", "by_port", "by_rank"), 1 + RANKS)
     assert site.imports == {**expected, "lazy": 2 * RANKS}
 
 

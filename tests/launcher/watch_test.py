@@ -41,7 +41,7 @@ def test_a_session_of_edits(tmp_path):
     site = Site(tmp_path)
     site.install(library="VALUE = 1")
     site.write(model="def answer(): return 42", model_test=TESTS)
-    with Watch(site.project, "-v", "-s", env=site.variables) as watch:
+    with Watch(site.project, "-v", "-s", env={**site.variables, "PYTHONHASHSEED": ""}) as watch:
         assert "2 passed" in watch.read_to()
 
         edit_in_the_same_second(site.project / "model.py", "42", "43")
@@ -70,12 +70,48 @@ def test_a_session_of_edits(tmp_path):
 
         edit_in_the_same_second(site.packages / "library" / "__init__.py", "= 1", "= 2")
         output = watch.read_to()
-        assert "library/__init__.py changed, and is read only at the start: restarting" in output
+        assert (
+            "library/__init__.py changed, and bears on what is kept imported: restarting" in output
+        )
         assert "assert 2 == 1" in output
 
         site.write(hang_test=HANGS)
         watch.read_to("hanging")
         watch.assert_ends_and_leaves_nothing(signal.SIGINT, to_all=True)
+
+
+def test_a_file_that_was_read_starts_a_run(tmp_path):
+    site = Site(tmp_path)
+    site.install(settings="LIMIT = open('limits.txt').read()")
+    site.write(
+        data_test="""
+            import pathlib, settings, time
+
+            def test_data(world):
+                if world.rank == 1:
+                    log = pathlib.Path("log.txt")
+                    log.write_text(log.read_text() + str(time.time()))
+                    assert (settings.LIMIT, open("configs/model.yaml").read()) == ("1", "1")
+        """
+    )
+    (site.project / "configs").mkdir()
+    limits, model = site.project / "limits.txt", site.project / "configs" / "model.yaml"
+    for path in (limits, model, site.project / "log.txt"):
+        path.write_text("1")
+    variables = {**site.variables, "PYTHONHASHSEED": ""}
+    with Watch(site.project, "-q", "data_test.py", env=variables) as watch:
+        assert "1 passed" in watch.read_to()
+
+        model.write_text("2")
+        output = watch.read_to()
+        assert output.startswith("disttest: configs/model.yaml changed: running again\n")
+        assert "('1', '2') == " in output
+
+        limits.write_text("3")
+        output = watch.read_to()
+        assert output.startswith("disttest: limits.txt changed, and bears on what is kept")
+        assert "('3', '2') == " in output
+        watch.assert_ends_and_leaves_nothing(signal.SIGTERM)
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_each_host_imports_a_library_once_for_all_its_ranks(projects, tmp_path):
         )
     first, _ = run_job(*projects, all_also=site.variables)
     assert ["KeyError" in case.first_line for case in first.cases.values()] == [True] * 3
-    assert site.imports == {"slow": 1 + len(projects)}  # The controller, and a holder on each.
+    assert site.imports == {"slow": 1 + len(projects)}  # The controller, and each rank's holder.
 
 
 def test_other_test_files_are_named_on_every_host(projects):

@@ -11,6 +11,7 @@ import traceback
 from disttest._config import hash_seeds
 from disttest._launcher import second_zygote
 from disttest._launcher.arguments import Arguments
+from disttest._launcher.watch import messages
 from disttest._launcher.watch.sources import FileRecorder, FileUses
 from disttest._platform import infrastructure, interpreter, processes
 from disttest._platform.scratch import Scratch
@@ -29,7 +30,7 @@ def main(fd: int, supervisor: int, arguments: Arguments, scratch: Scratch) -> No
     channel, recorder = Channel(fd), FileRecorder(FileUses(scratch.root))
     try:
         infrastructure.require_open_files(ranks=0)
-        others = second_zygote.start(arguments, recorder)
+        others = second_zygote.start(arguments, messages.run_scratch(scratch), recorder)
         imports.import_harness()
         recorder.install()
         imports.preload(arguments.preload)

@@ -1,4 +1,4 @@
-"""Libraries that are imported once must behave as if each rank had imported them."""
+"""Libraries that are kept imported must behave as if each rank had imported them."""
 
 import importlib.util
 import os
@@ -8,22 +8,40 @@ import threading
 import by_rank
 import configured
 import copies_variables
+import draws
 import own_module
-import per_process
 import plain.part
 import pytest
 import rewritten
 import sets_variable
 import shadowed
 import starts_thread
+import torch.distributed as dist
+import tracker
 import uses_own_module
 import uses_stub
 
 os.environ["LATE"] = "set between the imports"
 import plain.late
 
+os.environ["PER_PROCESS"] = str(os.getpid())
+import per_process
+
+
+def from_all(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
 
 def expectations(world):
+    import asks_for_rank
+
+    assert world.rank == asks_for_rank.RANK
+    for values in zip(*from_all((tracker.RUN, *draws.AT_IMPORT)), strict=True):
+        assert len(set(values)) == world.size
+    with open(f"draws-{os.getpid()}", "w") as file:
+        print(*(each.random() for each in (*draws.UNSEEDED, *draws.SEEDED)), file=file)
     assert plain.part.PARENT is plain is sys.modules["plain"]
     assert plain.late.VALUE == "set between the imports"
     assert world.rank == by_rank.RANK
@@ -63,6 +81,11 @@ def test_fails(number):
 
 def test_later_gang(world):
     expectations(world)
+
+
+@pytest.mark.distributed(phases=[3, 3])
+def test_a_job_that_starts_again_imports_again(world):
+    (world.tmp_path / tracker.RUN).touch(exist_ok=False)
 
 
 @pytest.mark.distributed(fresh=True)
