@@ -155,8 +155,10 @@ class Holders:
         waiter.register(client, select.POLLRDHUP)
         for channel in self.channels:
             waiter.register(channel, select.POLLIN)
-        if not (ready := dict(waiter.poll(_PATIENCE_SECONDS * 1000))):
-            self._refuse(handle, NotForkable(f"takes over {_PATIENCE_SECONDS} s outside a rank"))
+        busy = sum(bool(each.busy_since) for each in self._handles.values())
+        seconds = _PATIENCE_SECONDS * max(1, busy // len(os.sched_getaffinity(0)))
+        if not (ready := dict(waiter.poll(seconds * 1000))):
+            self._refuse(handle, NotForkable(f"takes over {seconds} s outside a rank"))
         return client.fileno() not in ready
 
     def _read(self, handle: _Handle) -> None:

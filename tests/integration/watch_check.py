@@ -18,7 +18,7 @@ def site(tmp_path):
 
 def test_memory_and_descriptors_are_flat(site):
     def usage():
-        # The supervisor, the server, a zygote and a holder of each. Ended children may not have been reaped yet.
+        # The supervisor, the server, a zygote and a holder of each. Others may not be reaped yet.
         family = [each for each in watch.family() if each.status() != psutil.STATUS_ZOMBIE]
         return [(each.num_fds(), each.num_threads(), each.memory_info().rss) for each in family]
 
