@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import socket
 
 from disttest._config.environment import LOOPBACK
+from disttest._testing import ports
+
+_reservations = contextlib.ExitStack()
+_ports: dict[str, int] = {}
 
 
 def reserved_port(address: str = LOOPBACK) -> int:
     """The MASTER_PORT of all this process's gangs, so that a holder has the right one for each."""
-    return int(_reservation(address).getsockname()[1])
-
-
-@functools.cache
-def _reservation(address: str) -> socket.socket:
-    """A bound socket keeps the system from giving its port away, yet lets a listener have it."""
-    reservation = socket.socket(_family(address))
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind((address, 0))
-    return reservation
-
-
-def _family(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
+    if address not in _ports:
+        _ports[address] = _reservations.enter_context(ports.reserved_port(address))
+    return _ports[address]
 
 
 class HeldStore:
@@ -31,11 +25,12 @@ class HeldStore:
 
     def __init__(self, address: str = LOOPBACK) -> None:
         self.address = address
-        listen = functools.partial(socket.create_server, family=_family(address), backlog=1024)
+        family = ports.family_of(address)
+        listen = functools.partial(socket.create_server, family=family, backlog=1024)
         try:
             self._listener = listen((address, reserved_port(address)))
         except OSError:  # A child of this process has kept the last gang's listener.
-            _reservation.cache_clear()
+            _ports.pop(address, None)
             self._listener = listen((address, reserved_port(address)))
         self.port: int = self._listener.getsockname()[1]
         self._store: object = None

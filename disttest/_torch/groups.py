@@ -121,7 +121,6 @@ def innermost_store(store: dist.Store) -> object:
     return hooks.INNER_STORE.of(store) if isinstance(store, dist.PrefixStore) else store
 
 
-@hooks.RPC_IS_RUNNING.guard(False)
 @contextlib.contextmanager
 def uses_reported(tell: Callable[[], None]) -> Iterator[None]:
     """Calls `tell` whenever code asks for the default group, or at once if that cannot be seen."""
@@ -140,6 +139,7 @@ def uses_reported(tell: Callable[[], None]) -> Iterator[None]:
         hooks.DEFAULT_GROUP.set(original)
 
 
+@hooks.RPC_IS_RUNNING.guard(False)
 def rpc_is_running() -> bool:
     return bool(hooks.RPC_IS_RUNNING.value())
 

@@ -1,5 +1,6 @@
 """What keeps a job from starting, and the link between its hosts. All on loopback."""
 
+import contextlib
 import re
 import shutil
 import subprocess
@@ -8,14 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import disttest
 from disttest._hosts.job import Job, JobError, first_host
+from disttest._testing.ports import reserved_port
 from tests.nodes.hosts import KEY
 from tests.support.libraries import Site
 from tests.support.runs import PATIENCE, run_module, user_environment
 
 TEST = "def test_it(world): pass\n"
 JOB = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "RANK": "0"}
+_PORTS = contextlib.ExitStack()
 
 
 @pytest.fixture
@@ -26,7 +28,8 @@ def projects(tmp_path):
 
 
 def new_job():
-    return {**JOB, "DISTTEST_JOB_KEY": KEY, "DISTTEST_JOB_PORT": disttest.free_port()}
+    port = _PORTS.enter_context(reserved_port())  # Other tests open ports meanwhile.
+    return {**JOB, "DISTTEST_JOB_KEY": KEY, "DISTTEST_JOB_PORT": port}
 
 
 def run_job(*projects, all_also=None, last_also=None):
@@ -93,7 +96,8 @@ def test_each_host_imports_a_library_once_for_all_its_ranks(projects, tmp_path):
             "def test_it(world, number): raise KeyError\n"
         )
     first, _ = run_job(*projects, all_also=site.variables)
-    assert ["KeyError" in case.first_line for case in first.cases.values()] == [True] * 3
+    failed = ["KeyError" in case.first_line for case in first.cases.values()]
+    assert failed == [True] * 3, first.output
     assert site.imports == {"slow": 1 + len(projects)}  # The controller, and each rank's holder.
 
 

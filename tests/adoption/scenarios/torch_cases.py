@@ -44,7 +44,8 @@ class PerTest(harness.MultiProcessTestCase):
         self.assertEqual(total.item(), 3)
         self.assertEqual(os.environ["SET_BY_THE_SUPERVISOR"], self.id())
         # A process that torch had spawned would have a fresh interpreter's command line.
-        self.assertIn("disttest._zygote", " ".join(sys.orig_argv))
+        self.assertIn("disttest", " ".join(sys.orig_argv))
+        self.assertNotIn("--multiprocessing-fork", sys.orig_argv)
 
     def test_raises(self):
         self.join_group()

@@ -29,6 +29,7 @@ import disttest
 
 
 def network():
+    torch.manual_seed(0)
     return nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Linear(6, 6))
 
 
@@ -196,6 +197,7 @@ def test_legal_fsdp():
 
 
 def test_legal_tensor_parallelism():
+    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
     reference = copy.deepcopy(model)
     plan = {"0": tensor_parallel.ColwiseParallel(), "1": tensor_parallel.RowwiseParallel()}

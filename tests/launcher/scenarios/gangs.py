@@ -77,6 +77,7 @@ def test_variables(world):
 
 
 @pytest.mark.parametrize("attempt", [1, 2])
+@pytest.mark.distributed(seed_per_rank=False)
 def test_generators_are_seeded(attempt):
     drawn = (torch.rand(1).item(), numpy.random.rand(), random.random())
     expected = torch.rand(1, generator=torch.Generator().manual_seed(7)).item()

@@ -14,7 +14,7 @@ from torch.distributed.tensor import parallel as tensor_parallel
 
 from disttest import assert_matches_reference, assert_replicas_equal
 
-pytestmark = pytest.mark.distributed(world_size=3)
+pytestmark = pytest.mark.distributed(world_size=3, seed_per_rank=False)
 
 
 @contextlib.contextmanager

@@ -175,6 +175,7 @@ def test_gloo_groups_keep_gloos_rules(world):
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2_with_tensor_parallelism"])
 def test_training(world, kind):
+    torch.manual_seed(0)
     reference = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
     model, batch = copy.deepcopy(reference), torch.randn(4, 2, 8)
     if kind == "ddp":
@@ -212,6 +213,7 @@ def test_gradients_compressed_to_bfloat16(hook):
     ["GPipe", "1F1B", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble"],
 )
 def test_pipeline(world, name):
+    torch.manual_seed(0)
     mine = [world.rank] if name in ("GPipe", "1F1B") else [world.rank, world.rank + 4]
     mine = [world.rank, 7 - world.rank] if name.startswith("ZBV") else mine
     reference = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4 * len(mine))))
