@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Sequence
 
 from disttest._config.options import PLUGIN_PREFIX
@@ -22,4 +23,7 @@ def early_exit_code(pytest_arguments: Sequence[str]) -> int | None:
         return joining.refuse(error)
     except KeyboardInterrupt:
         return joining.INTERRUPTED
-    return joining.stand_by(job) if job.local_rank else None
+    if not job.local_rank:
+        return None
+    gc.enable()
+    return joining.stand_by(job)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import signal
 import sys
 
@@ -14,6 +15,7 @@ def main() -> int:
     # The new interpreter inherits the mask, and with it any signal that is waiting.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS) - _STOP_SIGNALS
     hash_seeds.restart_with_first()
+    gc.disable()  # Until torch is imported: all that is made before then stays.
 
     from disttest._launcher import guard
     from disttest._launcher.main import main as run

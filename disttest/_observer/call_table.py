@@ -128,7 +128,7 @@ class CallTable:
                 stray_peer=None if peer is None or 0 <= peer < group.size() else peer,
                 blind_spot=why and BlindSpot(Observation.CALLS, *why, known.call.site),
                 codes=tuple(
-                    each.f_code for top in (caller, driver) for each in frames.outward(top)
+                    each.f_code for top in (caller, driver) for each in frames.up_to_harness(top)
                 ),
             )
         return known
@@ -157,16 +157,16 @@ class CallTable:
         self, call: Call, caller: FrameType | None, driver: FrameType | None = None
     ) -> KnownCall:
         """Adds where the call was made, and tells the controller if it is new."""
-        places = list(frames.places_of(caller))
+        places = frames.places_of_call(caller)
         path = places[0].path if places else ""
         by_c10d = path == source_files.C10D
         from_python = by_c10d or (bool(path) and owner_of(path) in _OUTSIDE_TORCH)
         is_functional = source_files.calls_operators(path)
-        whole_stack = [*places, *frames.places_of(driver)]
+        chain = frames.chain([*places, *frames.places_of_call(driver)])
         call = dataclasses.replace(
             call,
-            site=frames.user_site(whole_stack),
-            chain=frames.chain(whole_stack),
+            site=frames.site_in(chain),
+            chain=chain,
             waited_unseen=not from_python and not is_functional,
             is_functional=is_functional,
             in_background=threading.get_ident() != self._main_thread,

@@ -45,6 +45,23 @@ def places_of(frame: FrameType | None) -> Iterator[StackFrame]:
     return (_place(each, each.f_lineno or 0) for each in outward(frame))
 
 
+def up_to_harness(frame: FrameType | None) -> Iterator[FrameType]:
+    """Like `outward`, but without pytest's many frames around the user's code."""
+    is_past_user = False
+    while frame is not None:
+        owner = owner_of(frame.f_code.co_filename)
+        if is_past_user and owner is _HARNESS:
+            return
+        is_past_user |= owner is _USER
+        yield frame
+        frame = frame.f_back
+
+
+def places_of_call(frame: FrameType | None) -> list[StackFrame]:
+    """All of `places_of` that bear on a chain."""
+    return [_place(each, each.f_lineno or 0) for each in up_to_harness(frame)]
+
+
 def places_of_exception(error: BaseException) -> list[StackFrame]:
     return list(itertools.starmap(_place, traceback.walk_tb(error.__traceback__)))[::-1]
 
@@ -57,7 +74,10 @@ def within_test(places: Iterable[StackFrame]) -> list[StackFrame]:
 
 def user_site(places: Iterable[StackFrame]) -> Site | None:
     """The innermost line of the user's own, with the library function that it called."""
-    links = chain(places)
+    return site_in(chain(places))
+
+
+def site_in(links: Chain) -> Site | None:
     own = [link.site for link in links if link.is_users]
     return own[-1]._replace(via=via(links)) if own else None
 

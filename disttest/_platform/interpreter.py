@@ -13,7 +13,8 @@ from disttest._config import hash_seeds
 from disttest._protocol.channel import Channel
 
 _BOOT = """
-import pickle, sys
+import gc, pickle, sys
+gc.disable()  # Until it has imported torch.
 with open(int(sys.argv[1]), "rb") as file:
     sys.path[:], sys.argv[:] = pickle.load(file)
     from disttest._config import hash_seeds

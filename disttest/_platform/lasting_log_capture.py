@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from itertools import compress, repeat
+from operator import not_
 from typing import Any
 
 _attached: dict[logging.Handler, list[logging.Logger]] = {}
@@ -25,11 +27,10 @@ class LastingLogCapture:
         # pytest enters one capture straight after another, and the loggers are the same for both.
         self._is_outer = not _entered
         if self._is_outer:
+            # One pass in C: a placeholder has no such attribute, and counts as propagating.
             everything: Any = root.manager.loggerDict.values()
-            _entered[:] = [
-                root,
-                *[one for one in everything if not getattr(one, "propagate", True)],
-            ]
+            flags = map(getattr, everything, repeat("propagate"), repeat(True))
+            _entered[:] = [root, *compress(everything, map(not_, flags))]
         wanted = list(_entered)
         before = _attached.get(handler, [])
         if wanted != before or not all([handler in each.handlers for each in wanted]):  # noqa: C419

@@ -66,12 +66,12 @@ class Seeds:
         return is_own and _state_of_torch() != self._untouched
 
     def _random_has_drawn(self) -> bool:
-        first, *_, position = random.getstate()[1]
-        if position == _WORDS:
+        words = random.getstate()[1]
+        if words[-1] == _WORDS:  # The last is the position.
             return False
         twin = random.Random(self.own)
         return any(
-            twin.getrandbits(32 * _WORDS) and twin.getstate()[1][0] == first
+            twin.getrandbits(32 * _WORDS) and twin.getstate()[1][0] == words[0]
             for _ in range(_RENEWALS_FOLLOWED)
         )
 
@@ -86,8 +86,8 @@ class Seeds:
         )
 
 
-def _twister(generator: Any) -> dict[str, Any]:
-    return dict(generator.get_state(legacy=False)["state"])
+def _twister(generator: Any) -> Any:
+    return generator.get_state(legacy=False)["state"]
 
 
 def _state_of_torch() -> bytes:

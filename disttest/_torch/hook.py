@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, ParamSpec, TypeVar
@@ -115,7 +116,7 @@ class Hook:
 
     def _owner(self) -> Any:
         module, _, path = self.target.partition(":")
-        top = self._attempt(importlib.import_module, module)
+        top = sys.modules.get(module) or self._attempt(importlib.import_module, module)
         return self._attempt(functools.reduce, getattr, path.split(".")[:-1], top)
 
     def _attempt(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

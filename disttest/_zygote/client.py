@@ -23,6 +23,7 @@ from disttest._zygote import standalone
 
 _Reply = TypeVar("_Reply")
 _CHECK_INTERVAL = 0.2
+_FIRST_CHECK = 1.5  # A short run is spared the import of psutil.
 # A shell stops and continues the processes of a job one by one.
 _CHECKS_BEFORE_GIVING_UP = 8
 
@@ -38,7 +39,7 @@ class Zygote:
         self._channel = channel
         self._wait = wait
         self._times_seen_stopped = 0
-        self._next_check = 0.0
+        self._next_check: float | None = None
         self._loss: InfrastructureFailure | None = None
 
     @classmethod
@@ -131,7 +132,9 @@ class Zygote:
 
     def check_awake(self) -> None:
         """To be called a few times a second while waiting for anything that it should say."""
-        if (now := monotonic()) < self._next_check:
+        now = monotonic()
+        self._next_check = self._next_check or now + _FIRST_CHECK
+        if now < self._next_check:
             return
         self._next_check = now + _CHECK_INTERVAL
         is_stopped = process_table.is_stopped(self.pid)

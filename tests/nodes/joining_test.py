@@ -86,7 +86,7 @@ def test_a_process_that_only_stands_by_says_why_it_leaves(projects):
     assert other.returncode == 4
 
 
-def test_each_host_imports_a_library_once_for_all_its_ranks(projects, tmp_path):
+def test_each_host_imports_a_library_once_for_each_of_its_ranks(projects, tmp_path):
     site = Site(tmp_path)
     site.install(slow="import time; time.sleep(0.05)")
     for project in projects:
@@ -99,6 +99,14 @@ def test_each_host_imports_a_library_once_for_all_its_ranks(projects, tmp_path):
     failed = ["KeyError" in case.first_line for case in first.cases.values()]
     assert failed == [True] * 3, first.output
     assert site.imports == {"slow": 1 + len(projects)}  # The controller, and each rank's holder.
+
+
+def test_a_test_for_one_node_runs_on_the_first_host(projects):
+    source = "import pytest\n@pytest.mark.distributed(nodes=1)\ndef test_it(world): pass\n"
+    for project in projects:
+        (project / "it_test.py").write_text(source)
+    first, _ = run_job(*projects)
+    assert first.outcomes == {"test_it[gloo-w1]": "passed"}, first.output
 
 
 def test_other_test_files_are_named_on_every_host(projects):

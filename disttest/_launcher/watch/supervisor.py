@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import gc
 import importlib.util
 import os
 import signal
@@ -72,6 +73,7 @@ class Supervisor:
         self._plan = ImportPlan()
 
     def run(self) -> int:
+        gc.enable()
         processes.adopt_orphans()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
