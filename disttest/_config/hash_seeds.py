@@ -11,6 +11,8 @@ _MARK = "DISTTEST_CHOSE_HASH_SEED"
 # Each takes an interpreter that imports torch, and two are enough for the ranks to disagree.
 _COUNT = 2
 DEFAULT_SEED = 1234
+# Read before the user's code runs: some sets the variable, which changes nothing in a real job.
+_IS_USERS = os.environ.get(_VARIABLE, "") not in ("random", "") and _MARK not in os.environ
 
 own: int | None = None
 """That of this interpreter, if disttest has chosen it."""
@@ -18,7 +20,7 @@ own: int | None = None
 
 def derived_from(seed: int) -> tuple[int | None, ...]:
     """Ranks take them in turn. None leaves the choice to the user's own PYTHONHASHSEED."""
-    if os.environ.get(_VARIABLE, "random") not in ("random", ""):
+    if _IS_USERS:
         return (None,)
     # From 1, since 0 turns the hashes' randomness off.
     return tuple((seed * _COUNT + at) * 2654435761 % (2**32 - 1) + 1 for at in range(_COUNT))

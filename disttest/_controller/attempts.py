@@ -70,8 +70,6 @@ class Attempts:
         while True:
             result = self._run_phases(item, successor, lookahead, tries)
             verdict = result.verdict
-            if self._starts_over(verdict):
-                continue
             if not (result.reached_test and tries.might_retry(verdict)):
                 break
             if obstacles := tries.obstacles(verdict):
@@ -102,6 +100,15 @@ class Attempts:
     def _run_phases(
         self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead, tries: Tries
     ) -> Result:
+        """Again from the first, if a rank turns out to have inherited an unsuitable library."""
+        while True:
+            result = self._try_phases(item, successor, lookahead, tries)
+            if not self._starts_over(result.verdict):
+                return result
+
+    def _try_phases(
+        self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead, tries: Tries
+    ) -> Result:
         plan = item.stash[PLAN]
         if plan.spec.backend == _backends.DRY_RUN.name and plan.spec.has_rank_variables:
             return self._run_dry(item, tries)
@@ -118,7 +125,7 @@ class Attempts:
             )
             command = _run_command(item, phase, shared_folder, following)
             result = self._run_step(item, gang, command, _rules(plan), following is not None, tries)
-            if not _may_go_to_next_phase(result):
+            if self._pool.zygotes.is_void or not _may_go_to_next_phase(result):
                 result.notes += _phase_notes(plan, phase)
                 break
         self._pool.remove_test_folder(shared_folder)

@@ -29,8 +29,8 @@ class ImportRelay:
     """The plugin that passes imports on, from before the first conftest until all is collected."""
 
     def __init__(self, early_config: pytest.Config, zygotes: Zygotes) -> None:
-        self.packages: dict[str, None] = {}
-        """The libraries that the user's code has imported, in order."""
+        self.packages: dict[str, str | None] = {}
+        """The libraries that the user's code has imported, each with the held one that was due."""
         self._config = early_config
         self._zygotes = zygotes
         self._observer = ImportObserver(self._pass_on)
@@ -70,7 +70,8 @@ class ImportRelay:
     def _pass_on(self, order: LibraryImport) -> None:
         self._zygotes.plan.listed.setdefault(order.module, order)
         if order.package != "torch":
-            self.packages[order.package] = None
+            due = (name for name, is_used in INHERITED.uses.items() if not is_used)
+            self.packages.setdefault(order.package, next(due, None))
         given = vars(self._config.known_args_namespace)
         if given.get("collectonly") or given.get("numprocesses"):  # This process forks no rank.
             return

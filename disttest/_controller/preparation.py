@@ -146,7 +146,8 @@ class Preparation:
 
     def starts_over(self, verdict: Verdict) -> bool:
         """Ends a gang that has inherited an unsuitable library. Its last step does not count."""
-        if verdict.stopper or not self._pool.zygotes.must_start_over():
+        is_void, self._pool.zygotes.is_void = self._pool.zygotes.is_void, False
+        if verdict.stopper or not is_void:
             return False
         self._pool.end(is_hurried=True)
         return True

@@ -106,6 +106,7 @@ class DryRun:
             except OSError as error:
                 raise infrastructure.InfrastructureFailure.of(error, "run the ranks") from None
             verdict = results.verdict(self._stop_if_interrupted)
+        self._pool.zygotes.note_imports_of([])  # Later ranks tell of imports only in the log.
         notes = words.notes(verdict, results.chosen, results.outputs_left_out)
         return DryResult(verdict, results.reached_test, notes)
 

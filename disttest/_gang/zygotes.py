@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Iterable, Mapping, Sequence
 
 import pytest
@@ -16,6 +17,7 @@ from disttest._platform.imports.log import ImportLog, SlowImport
 from disttest._platform.scratch import Scratch
 from disttest._protocol.imports import HolderSpec, ImportPlan, Imports, LibraryImport
 from disttest._zygote.client import Zygote
+from disttest._zygote.standalone import Recorder
 
 
 class Zygotes:
@@ -27,6 +29,7 @@ class Zygotes:
         scratch: Scratch,
         started: Mapping[int | None, Zygote],
         plan: ImportPlan,
+        recorder: Recorder | None = None,
     ) -> None:
         self.scratch = scratch
         self.plan = plan
@@ -39,7 +42,11 @@ class Zygotes:
         self._is_relayed = bool(started)
         self._log = ImportLog(scratch.root)
         self._last_holders: dict[int | None, tuple[Zygote, HolderSpec]] = {}
-        self._is_void = False
+        self.is_void = False
+        """Whether a rank has got a library that its own import would not have given."""
+        self._recorder = recorder
+        # One that starts late must not have what the user's code has set since the first started.
+        self._variables = dict(os.environ) if started else os.environ
         config.stash[_KEY] = self
         config.add_cleanup(self._close)
 
@@ -104,20 +111,13 @@ class Zygotes:
             elif entry.order.package == "torch":
                 self.torch_modules[entry.order.module] = None
             else:
+                self.times.uses[entry.order.package] = True
                 self.plan.late.setdefault(entry.rank, {}).setdefault(
                     entry.order.module, entry.order
                 )
 
-    def must_start_over(self) -> bool:
-        """Whether, since the last call, a rank got a library that its own import would not give.
-
-        The next ranks import that library for themselves.
-        """
-        is_void, self._is_void = self._is_void, False
-        return is_void
-
     def _note_unsuited(self, module: str, reason: str) -> None:
-        self._is_void |= module not in self.plan.unsuited
+        self.is_void |= module not in self.plan.unsuited
         self.plan.unsuited.setdefault(module, reason)
 
     def in_rank(self, order: LibraryImport) -> LibraryImport:
@@ -131,7 +131,8 @@ class Zygotes:
 
     def _spawn(self, preload: Sequence[str], hash_seed: int | None) -> Zygote:
         given = self._config.invocation_params
-        return Zygote.spawn(self.scratch, preload, list(map(str, given.args)), hash_seed, given.dir)
+        args, how = list(map(str, given.args)), {"cwd": given.dir, "variables": self._variables}
+        return Zygote.spawn(self.scratch, preload, args, hash_seed, self._recorder, **how)
 
     def _close(self) -> None:
         Zygote.close_all(self._started.values())

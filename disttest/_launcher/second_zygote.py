@@ -23,6 +23,6 @@ def start(
     if sizes == {"1"} or any(each in _WITHOUT_RANKS for each in given):
         return {}
     return {
-        seed: Zygote.spawn(scratch, arguments.preload, given, seed, recorder=recorder)
+        seed: Zygote.spawn(scratch, arguments.preload, given, seed, recorder)
         for seed in hash_seeds.derived_from(hash_seeds.likely_seed())[1:]
     }

@@ -6,7 +6,8 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from disttest._config import hash_seeds
@@ -27,13 +28,17 @@ _DROPPED = ("PYTEST_CURRENT_TEST", "COV_CORE_")
 
 
 def start(
-    main: Callable[..., None], *arguments: object, hash_seed: int | None, **how: Any
+    main: Callable[..., None],
+    *arguments: object,
+    hash_seed: int | None,
+    variables: Mapping[str, str] = os.environ,
+    **how: Any,
 ) -> tuple[subprocess.Popen[bytes], Channel]:
     """It calls `main` with the descriptor of its end of the channel, and then the arguments."""
     channel, far = Channel.pair()
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(_DROPPED)}
-    with open(os.memfd_create("disttest"), "w+b") as file:
+    variables = {name: value for name, value in variables.items() if not name.startswith(_DROPPED)}
+    with tempfile.TemporaryFile() as file:
         pickle.dump((sys.path, sys.argv), file)
         pickle.dump((main, (far, *arguments)), file)
         file.seek(0)

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from disttest._platform import process_table
 
@@ -96,11 +96,11 @@ def end_children(pids: Iterable[int]) -> list[int]:
     return killed
 
 
-def end_descendants() -> None:
+def end_descendants(spared: Collection[int] = ()) -> None:
     """For a process that adopts orphans: each round's kills hand it the next generation."""
     patience = time.monotonic() + _CLEANER_PATIENCE
     while has_children():
-        children = process_table.children_of([os.getpid()])
+        children = process_table.children_of([os.getpid()]).difference(spared)
         is_patient = time.monotonic() < patience
         cleaners = set(filter(process_table.is_cleaner, children)) if is_patient else set()
         killed = end_children(children - cleaners)

@@ -9,9 +9,8 @@ import signal
 import socket
 import subprocess
 from collections.abc import Callable, Collection, Iterable, Sequence
-from pathlib import Path
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from disttest._platform import interpreter, process_table
 from disttest._platform.infrastructure import InfrastructureFailure
@@ -49,8 +48,8 @@ class Zygote:
         preload: Sequence[str],
         args: Sequence[str],
         hash_seed: int | None,
-        folder: Path | None = None,
-        recorder: standalone.Recorder | None = None,
+        recorder: standalone.Recorder | None,
+        **how: Any,
     ) -> Zygote:
         """Starts a new interpreter, which has to import torch for itself."""
         try:
@@ -59,7 +58,7 @@ class Zygote:
                 *(scratch, preload, args, recorder),
                 hash_seed=hash_seed,
                 stdin=subprocess.DEVNULL,
-                cwd=folder,
+                **how,
             )
         except OSError as error:
             raise InfrastructureFailure.of(error, "start the process that forks ranks") from None

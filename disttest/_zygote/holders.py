@@ -58,6 +58,7 @@ class Holders:
         """The last to be used comes last."""
         self._torch_parts: list[TorchImport] = []
         self._torch_parts_here = 0
+        self._childs_fds: Sequence[int] = ()
         self._refused: dict[bool, dict[str, NotForkable]] = collections.defaultdict(dict)
         """By `is_shared`, since less is fit for those holders."""
 
@@ -103,8 +104,10 @@ class Holders:
 
     def fork(self, message: object, fds: Sequence[int], spec: HolderSpec, client: Channel) -> int:
         """Returns the id of a new child of this process, in which ChildStarted is raised."""
+        self._childs_fds = fds
         while (handle := self.hold(spec)) and handle.busy_since and self._wait(handle, client):
             self.advance()
+        self._childs_fds = ()
         if handle is not None and not handle.busy_since:
             handle.channel.send(Child(message, len(fds)), fds)
             if isinstance(pid := handle.channel.receive(), int) and pid > 0:
@@ -195,6 +198,8 @@ class Holders:
         channel, far = Channel.pair()
         if (pid := self._fork_self()) == 0:
             channel.close()
+            for fd in self._childs_fds:  # Or their other ends would not see the child end.
+                os.close(fd)
             Holder(Channel(far), spec, self._log).serve()
         os.close(far)
         return _Handle(channel, pid, spec, len(self._torch_parts))

@@ -9,8 +9,9 @@ import sys
 import tempfile
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from time import perf_counter
+from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -60,7 +61,9 @@ class ImportRecorder:
                 self._refuse(f"imports your module {name}")
         if hazard := state.hazard():
             self._refuse(hazard)
-        INHERITED.held.append(HeldImport(order, self.is_first, found, writes, looked_for, warned))
+        needs = _packages_in(sys.modules[name] for name in sys.modules.keys() - before)
+        held = HeldImport(order, self.is_first, found, writes, looked_for, needs, warned)
+        INHERITED.held.append(held)
 
     def finished_parts(self) -> list[str]:
         """During the import: the modules of other libraries that it has loaded so far."""
@@ -118,6 +121,18 @@ class ImportRecorder:
             stack.callback(sys.meta_path.remove, self)
             yield
         is_importing = False  # A library may have kept one of the functions.
+
+
+def _packages_in(modules: Iterable[object]) -> frozenset[str]:
+    """Those of the modules, classes and functions among these modules' globals."""
+    names = set()
+    for module in filter(lookup.file_of, modules):
+        for value in list(object.__getattribute__(module, "__dict__").values()):
+            if issubclass(kind := type(value), ModuleType):
+                names.add(object.__getattribute__(value, "__dict__").get("__name__"))
+            elif kind is FunctionType or issubclass(kind, type):
+                names.add(getattr(value, "__module__", None))
+    return frozenset(lookup.package_of(name) for name in names if isinstance(name, str))
 
 
 def _running_packages() -> Iterator[str]:

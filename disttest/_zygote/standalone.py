@@ -10,7 +10,7 @@ from typing import Protocol
 
 from disttest._platform import processes
 from disttest._platform.scratch import Scratch
-from disttest._protocol import events
+from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
 from disttest._zygote import imports
 
@@ -61,7 +61,8 @@ def main(
     except (imports.PreloadError, ImportError) as error:
         reason = str(error)
     channel.send(events.Refused(reason))
-    while channel.receive() is not None:  # The controller needs the folder until it hangs up.
-        pass
+    while (order := channel.receive()) is not None:  # The controller needs the folder until then.
+        if isinstance(order, commands.Lend):
+            Channel(*channel.take_fds(1)).send(events.Refused(reason))
     scratch.remove()
     os._exit(1)

@@ -19,7 +19,7 @@ def test_fails(number):
 def test_after_the_failures(world):
     from disttest._platform.imports.inherited import INHERITED
 
-    held = {each.order.module for each in INHERITED.held}
+    held = {name for each in INHERITED.held for name in (each.order.module, *each.looked_for)}
     assert {"transformers", "lightning_fabric", "accelerate"} <= held
     assert "transformers.models.gpt2.modeling_gpt2" in held
     assert rank_zero_only.rank == world.rank

@@ -1,11 +1,14 @@
 """The slower checks of `--watch`."""
 
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
 
 from tests.support.libraries import Site
+from tests.support.runs import user_environment
 from tests.support.watching import Watch
 
 RERUNS = 200
@@ -84,10 +87,62 @@ def test_a_held_library_never_decides_a_verdict(site):
         assert "1 passed" in watch.read_to()
         site.write(one_test=tests.format("", "fast"))
         output = watch.read_to()
-        assert "the tests no longer import patches" in output
+        assert "no longer imports patches" in output
         assert "has no attribute 'patched'" in output
         assert "the run did not pass" in output
         watch.assert_ends_and_leaves_nothing(signal.SIGKILL)
+
+
+def test_what_is_no_longer_imported_is_dropped_and_no_run_repeats_for_ever(site):
+    slow = "import time, torch; time.sleep(0.05)\n"
+    state = site.project / "state.txt"
+    state.write_text("")
+    site.install(
+        lib=f"import pathlib; state = pathlib.Path({str(state)!r})\n"
+        "state.write_text(state.read_text() + 'x')",
+        lib__patch="import torch; torch.by_submodule = True",
+        late=slow + "torch.by_late = True",
+        other=slow,
+    )
+    tests = """
+        import lib, pytest, torch
+        {}
+        def test_late():
+            if {}:
+                import late
+            import other
+            print("patches:", hasattr(torch, "by_submodule"), hasattr(torch, "by_late"))
+
+        @pytest.mark.distributed(fresh=True)
+        def test_on_new_ranks(): pass
+    """
+
+    def last_seen(submodule, late):
+        site.write(one_test=tests.format(submodule, late))
+        return watch.read_to().rpartition("patches: ")[2].partition("\n")[0]
+
+    site.write(one_test=tests.format("", True))
+    with Watch(site.project, "-q", "-s", env=site.variables) as watch:
+        assert watch.read_to().count("2 passed") == 1
+        assert last_seen("import lib.patch", True) == "True True"
+        assert last_seen("import lib.patch", False) == "True False"
+        assert last_seen("", False) == "False False"
+
+
+def test_it_spares_a_child_that_the_shell_has_left_it(site):
+    site.write(one_test="def test_one(): pass")
+    shell = subprocess.Popen(
+        ["bash", "-c", 'exec "$0" -m disttest --watch -q > >(cat)', sys.executable],
+        cwd=site.project,
+        env=user_environment(),
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    with shell:
+        try:
+            assert any("the run passed" in line for line in shell.stdout)
+        finally:
+            shell.terminate()
 
 
 def test_it_outlives_whatever_is_wrong_with_the_project(site):
@@ -126,14 +181,14 @@ def test_what_counts_as_a_change(site, tmp_path):
     (site.project / "metrics.json").write_text("")
     site.write(
         one_test=f"""
-            import pathlib, sys, time
+            import os, pathlib, sys, time
 
             def test_one(world, tmp_path):
                 sys.path += [{str(elsewhere)!r}, str(tmp_path)]
                 (tmp_path / "generated.py").touch()
                 import far, generated
                 pathlib.Path(f"{{time.time()}}.json").touch()
-                pathlib.Path("metrics.json").write_text(str(time.time()))
+                os.system("date +%N > metrics.json")  # A write that Python does not see.
                 assert far.VALUE == int(pathlib.Path("settings.yaml").read_text())
         """
     )

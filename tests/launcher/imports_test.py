@@ -32,10 +32,10 @@ def site(tmp_path_factory):
         per_process="VALUE = _os.environ['PER_PROCESS']",
         tracker="import uuid; RUN = uuid.uuid4().hex",
         draws="""
-            import numpy, random, torch
+            import copy, numpy, random, torch
             AT_IMPORT = random.random(), numpy.random.rand(), torch.rand(()).item()
             UNSEEDED = random.Random(), numpy.random.default_rng()
-            SEEDED = random.Random(1), numpy.random.default_rng(1)
+            SEEDED = random.Random(1), numpy.random.default_rng(1), copy.copy(random.Random(1))
         """,
         asks_for_rank=SLOW
         + "import torch.distributed as d; RANK = d.is_initialized() and d.get_rank()",
@@ -84,7 +84,7 @@ def test_a_rank_runs_the_exit_handlers_of_a_library_that_it_has_inherited(run, s
 def test_a_private_generator_never_repeats_its_draws(run, site):
     draws = [path.read_text().split() for path in site.project.glob("draws-*")]
     assert len(draws) == 3 * 2
-    assert [len(set(column)) for column in zip(*draws, strict=True)] == [6, 6, 1, 1]
+    assert [len(set(column)) for column in zip(*draws, strict=True)] == [6, 6, 1, 1, 1]
 
 
 def test_failures_cost_no_further_import(tmp_path):
@@ -118,6 +118,54 @@ def test_failures_cost_no_further_import(tmp_path):
     # The controller, and a holder for each rank. Only the first gang imports `lazy` for itself.
     expected = dict.fromkeys(("plain", "configured", "by_port", "by_rank"), 1 + RANKS)
     assert site.imports == {**expected, "lazy": 2 * RANKS}
+
+
+def test_what_a_rank_did_with_an_unsuitable_library_does_not_count(tmp_path):
+    site = Site(tmp_path)
+    mode = "MODE = _os.getenv('MODE')"
+    site.install(
+        first=SLOW + mode,
+        second=SLOW,
+        on_last_rank=mode,
+        warns="import warnings; warnings.warn('old', DeprecationWarning)",
+    )
+    site.write(
+        mode_test="""
+            import os, pytest, warnings
+
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
+                warnings.filterwarnings("ignore", module="warns$")
+                import warns
+
+            def test_teaches_the_holders():
+                import first, second
+                raise KeyError
+
+            @pytest.mark.distributed(phases=[2, 2])
+            def test_first_phase(world):
+                if world.phase == 0:
+                    import second
+                    os.environ["MODE"] = "set"
+                    import first
+                    assert first.MODE is None
+        """,
+        dry_test="""
+            import os, pytest
+
+            if os.environ["RANK"] == "5":
+                os.environ["MODE"] = "set"
+            import on_last_rank
+
+            @pytest.mark.distributed(backend="dry_run", world_size=6)
+            def test_last_rank():
+                assert on_last_rank.MODE is None
+        """,
+    )
+    run = run_disttest("mode_test.py", "dry_test.py", cwd=site.project, env=site.variables)
+    assert "KeyError" in run["test_teaches_the_holders"].first_line, run.output
+    assert "assert 'set' is None" in run["test_first_phase"].text, run.output
+    assert run["test_last_rank"].first_line.startswith("rank 5: AssertionError"), run.output
 
 
 def test_a_process_that_holds_libraries_does_not_hide_a_deadlock_on_a_store(tmp_path):

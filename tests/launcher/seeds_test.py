@@ -66,10 +66,14 @@ def test_a_failure_says_so_if_and_only_if_the_ranks_drew_without_seeding(run):
     assert len(failed) == 8
 
 
-def test_draws_at_import_differ_too_and_are_named(tmp_path):
+def test_ranks_differ_at_import_too_and_whatever_is_set_then(tmp_path):
     (tmp_path / "weights_test.py").write_text(
-        "import torch, disttest\n"
+        "import os, torch, disttest\n"
+        "os.environ['PYTHONHASHSEED'] = '0'  # Too late to matter.\n"
+        "def test_hash(): disttest.assert_equal_in_group(torch.tensor(hash('a')))\n"
         "WEIGHTS = torch.rand(4)\n"
         "def test_same(): disttest.assert_equal_in_group(WEIGHTS)\n"
     )
-    assert HINT in run_disttest(cwd=tmp_path)["test_same"].text
+    run = run_disttest(cwd=tmp_path, env={"PYTHONHASHSEED": ""})
+    assert HINT in run["test_same"].text
+    assert "AssertionError" in run["test_hash"].first_line

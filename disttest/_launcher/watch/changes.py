@@ -29,6 +29,9 @@ class Changes:
         self._project_events, self._held_events = FileEvents(wake), FileEvents(wake)
         self._data = DataFiles()
         self._held_data: set[str] = set()
+        self._libraries_own: set[str] = set()
+        """Files that a library writes at import. Each restart would call for another."""
+        self._removed_imports: set[str] = set()
         self._roots = {self._shown_from}
         self._uses: FileUses | None = None
         self._server_began_ns = self._run_began_ns = 0
@@ -71,6 +74,11 @@ class Changes:
         project, held = self._project_events.take(), self._held_events.take()
         return self._take(is_running, *((None, None) if everywhere else (project, held)))
 
+    def take_removed_imports(self) -> set[str]:
+        """The modules that a changed file no longer names in an import statement."""
+        removed, self._removed_imports = self._removed_imports, set()
+        return removed
+
     def take_outputs(self) -> list[str]:
         outputs, self._triggers.new_outputs = self._triggers.new_outputs, []
         return list(map(self._shown, outputs))
@@ -86,6 +94,8 @@ class Changes:
         changes = self._project.changes(list(self._project.folders) if project is None else project)
         changes += self._data.changes(self._data.folders if project is None else project)
         changes += self._read_uses()  # Afterwards, since a write is noted before it is made.
+        changes = [each for each in changes if each.path not in self._libraries_own]
+        self._removed_imports.update(*(each.removed_imports for each in changes))
         spoiled = self._held.changed(self._held.folders if held is None else held)
         for path in (*spoiled, *(each.path for each in changes if not each.is_new)):
             remove_doubtful_bytecode(path)  # Also for the programs that tests start.
@@ -101,15 +111,17 @@ class Changes:
     def _read_uses(self) -> list[Change]:
         """Returns those of the files that may have changed since they were read."""
         changes = []
+        own_folder = self._uses and os.path.realpath(self._uses.folder)
         for use, file in self._uses.take() if self._uses else ():
-            is_python = file.endswith(".py")  # Some are read, and run, as settings.
-            if use is Use.HOLDS_MODULE or (use is Use.HOLDS_DATA and is_python):
-                self._held.add([file], self._server_began_ns)
-                continue
             path = os.path.realpath(file)
-            if self._uses and path.startswith(os.path.realpath(self._uses.folder)):
-                continue  # It is the tests' own work.
-            if use is Use.WRITTEN:
+            is_python = file.endswith(".py")  # Some are read, and run, as settings.
+            if path in self._libraries_own or (own_folder and path.startswith(own_folder)):
+                continue
+            if use is Use.WRITTEN_AT_IMPORT:
+                self._libraries_own.add(path)
+            elif use is Use.HOLDS_MODULE or (use is Use.HOLDS_DATA and is_python):
+                self._held.add([file], self._server_began_ns)
+            elif use is Use.WRITTEN:
                 self._triggers.note_output(path)
             elif use is Use.IMPORTED or (is_python and self._is_projects(path)):
                 changes += self._project.add_source(path, self._run_began_ns)

@@ -9,11 +9,12 @@ import collections
 import contextlib
 import hashlib
 import os
-import re
 import time
 from collections.abc import Collection, Iterable
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import NamedTuple
+
+from disttest._launcher.watch import edits
 
 PYTEST_FILES = (
     "pytest.toml",
@@ -28,8 +29,6 @@ _SETTINGS = (".toml", ".ini", ".cfg", ".yaml", ".yml", ".json")
 _SKIPPED_FOLDERS = ("__pycache__", "node_modules", "disttest-report", "site-packages")
 _SKIPPED_IF_HOLDING = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 _LARGEST_COMPARED = 1 << 20
-_SETS_VARIABLES = re.compile(rb"environ(\[.*\] *=[^=]|\.(set|up|pop)|,)|(set|del|put|dot)env\(")
-_IMPORTS = re.compile(rb"^(from|import) ")
 
 
 class Stamp(NamedTuple):
@@ -83,8 +82,8 @@ def _differs(new: Stamp | None, old: Stamp | None) -> bool:
 class _Seen(NamedTuple):
     stamp: Stamp
     digest: bytes | None
-    variable_lines: int | None = None
-    """A hash of a Python file's lines that set variables, and of the imports that precede them."""
+    source: bytes = b""
+    """The last content of a Python file that could be parsed."""
 
 
 class Change(NamedTuple):
@@ -95,7 +94,7 @@ class Change(NamedTuple):
     """It was not known before, and so may as well be something that the tests have made."""
     has_same_content: bool = False
     may_steer_imports: bool = False
-    """It sets variables differently, which the modules that are kept imported may have read."""
+    removed_imports: frozenset[str] = frozenset()
 
     @property
     def is_data(self) -> bool:
@@ -199,9 +198,13 @@ class ProjectFiles:
             now[path] = new = _read(path, stamp)
             is_same = old is not None and new.digest is not None and old.digest == new.digest
             if old is None or not is_same or _differs(stamp, old.stamp):
-                steers = new.variable_lines != (old and old.variable_lines)
-                changes.append(Change(path, old is None, is_same, steers))
-        changes += [Change(path, is_new=False) for path in before.keys() - now.keys()]
+                source = old.source if old else b""
+                if (edit := edits.compare(source, new.source)) is None:
+                    now[path], edit = new._replace(source=source), edits.Edit()
+                changes.append(Change(path, old is None, is_same, *edit))
+        for path in before.keys() - now.keys():
+            edit = edits.compare(before[path].source, b"") or edits.Edit()
+            changes.append(Change(path, False, False, *edit))
         self._seen[folder] = now
         for each in subfolders if folder in self._trees else ():
             if each not in self._trees:
@@ -237,14 +240,5 @@ def _read(path: str, stamp: Stamp) -> _Seen:
         with contextlib.suppress(OSError), open(path, "rb") as file:
             content = file.read()
             digest = hashlib.blake2b(content, digest_size=16).digest()
-            return _Seen(stamp, digest, _variable_lines(content) if path.endswith(".py") else None)
+            return _Seen(stamp, digest, content if path.endswith(".py") else b"")
     return _Seen(stamp, None)
-
-
-def _variable_lines(source: bytes) -> int | None:
-    lines = [
-        each for each in source.splitlines() if _SETS_VARIABLES.search(each) or _IMPORTS.match(each)
-    ]
-    while lines and not _SETS_VARIABLES.search(lines[-1]):
-        lines.pop()
-    return hash(tuple(lines)) if lines else None

@@ -30,6 +30,8 @@ class WatchedRun:
         self._relay = relay
         self._zygotes = Zygotes.of(config)
         self._known = {each.package for each in order.plan.listed.values()}
+        late = (each for orders in order.plan.late.values() for each in orders.values())
+        self._late = {each.package for each in late} - self._known
         self._failing: set[str] = set()
         self._is_void = False
         self._outdated: str | None = None
@@ -37,12 +39,11 @@ class WatchedRun:
 
     def report(self, exit_code: int) -> None:
         plan, outdated = self._zygotes.plan, self._outdated or self._unsuited()
-        # What a library has done to torch stays, and may be all that makes the tests pass.
-        unused = [name for name, is_used in self._zygotes.times.uses.items() if not is_used]
-        unused = [name for name in unused if name not in self._relay.packages]
+        # What a library has done to torch stays, and may be all that decides a test.
+        unused = [name for name in self._late if not self._zygotes.times.uses.get(name, True)]
         if outdated:
             plan = ImportPlan(unsuited=plan.unsuited)
-        elif unused and exit_code == 0:
+        elif unused and exit_code in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
             plan.late, outdated = {}, f"the tests no longer import {min(unused)}"
         self._channel.send(messages.RunResult(exit_code, plan, outdated))
 
@@ -79,12 +80,13 @@ class WatchedRun:
 
     def _change_of_imports(self, has_seen_all: bool) -> str | None:
         """The holders have imported the libraries of an earlier run, in that run's order."""
-        held = list(INHERITED.uses)
-        now = [name for name in self._relay.packages if name in held or name not in self._known]
-        if has_seen_all and (gone := [name for name in held if name not in now]):
+        if has_seen_all and (gone := [name for name, used in INHERITED.uses.items() if not used]):
             return f"the tests no longer import {gone[0]}"
-        moved = ((name, other) for name, other in zip(now, held, strict=False) if name != other)
-        return next((f"the tests now import {name} before {other}" for name, other in moved), None)
+        new = (each for each in self._relay.packages.items() if each[0] not in self._known)
+        for name, due in (*zip(INHERITED.taken, INHERITED.uses, strict=False), *new):
+            if due not in (name, None):
+                return f"the tests now import {name} before {due}"
+        return None
 
     def _give_up(self) -> None:
         """Ends as if interrupted, so that fixtures are torn down, but says nothing of it."""

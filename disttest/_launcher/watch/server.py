@@ -155,7 +155,7 @@ class Server:
             seed: Zygote(zygote.pid, own, wait=lambda: None)
             for (seed, zygote), own in zip(self._zygotes.items(), lent, strict=True)
         }
-        zygotes = Zygotes(config, self._run_scratch, started, order.plan)
+        zygotes = Zygotes(config, self._run_scratch, started, order.plan, self._recorder)
         relay = split.become_controller(config, zygotes, BazelEnvironment.read(), time.monotonic())
         self._run = WatchedRun(config, order, channel, relay)
         self._run_process = os.getpid()

@@ -32,6 +32,7 @@ class Use(bytes, enum.Enum):
     WRITTEN = b"w"
     HOLDS_MODULE = b"I"
     HOLDS_DATA = b"R"
+    WRITTEN_AT_IMPORT = b"W"
 
 
 class FileUses:
@@ -105,12 +106,11 @@ class FileRecorder:
         return spec
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open":
-            path, _, flags = arguments
-            reading = Use.READ if self._is_in_run else Use.HOLDS_DATA
-            self._note(Use.WRITTEN if flags & os.O_ACCMODE else reading, path)
-        elif event == "os.rename":
-            self._note(Use.WRITTEN, arguments[1])
+        if event == "open" and not arguments[2] & os.O_ACCMODE:
+            self._note(Use.READ if self._is_in_run else Use.HOLDS_DATA, arguments[0])
+        elif event in ("open", "os.rename"):
+            path = arguments[0 if event == "open" else 1]
+            self._note(Use.WRITTEN if self._is_in_run else Use.WRITTEN_AT_IMPORT, path)
 
     def _note(self, use: Use, path: Any) -> None:
         # It may be a descriptor, and the current folder may be gone.

@@ -6,6 +6,7 @@ import contextlib
 import enum
 import gc
 import importlib.util
+import itertools
 import os
 import signal
 import subprocess
@@ -18,7 +19,8 @@ from disttest._hosts import membership
 from disttest._launcher.arguments import Arguments, BadArgument
 from disttest._launcher.watch import messages, server_start
 from disttest._launcher.watch.changes import Changes
-from disttest._platform import descriptors, processes
+from disttest._platform import descriptors, process_table, processes
+from disttest._platform.imports import lookup
 from disttest._platform.scratch import Scratch
 from disttest._protocol.channel import Channel
 from disttest._protocol.imports import ImportPlan
@@ -71,6 +73,8 @@ class Supervisor:
         self._stop_signal: int | None = None
         self._failed: set[str] = set()
         self._plan = ImportPlan()
+        self._others = process_table.children_of([os.getpid()])
+        """A shell may have left this process a child that is not the run's, as for `> >(tee)`."""
 
     def run(self) -> int:
         gc.enable()
@@ -163,6 +167,11 @@ class Supervisor:
         self._stage, self._must_restart, self._plan = Phase.STARTING, False, ImportPlan()
 
     def _start_run(self) -> None:
+        plan, removed = self._plan, self._changes.take_removed_imports()
+        for name in sorted(removed.intersection(itertools.chain(plan.listed, *plan.late.values()))):
+            if lookup.package_of(name) != "torch" and self._plan is plan:
+                self._say(f"a file no longer imports {name}: running with new imports")
+                self._plan = ImportPlan(unsuited=plan.unsuited)
         self._run, far = Channel.pair()
         self._changes.run_starting()
         self._send(messages.Run(frozenset(self._failed), self._plan), far)
@@ -210,7 +219,7 @@ class Supervisor:
             process.kill()
             process.wait()
             channel.close()
-        processes.end_descendants()
+        processes.end_descendants(self._others)
         if self._scratch is not None:
             messages.run_scratch(self._scratch).remove()
             self._scratch.remove()

@@ -26,13 +26,17 @@ class Generators:
         """Around an import."""
         from numpy.random import Generator
 
-        seed, before = random.Random.seed, set(sys.modules)
+        seed, setstate, before = random.Random.seed, random.Random.setstate, set(sys.modules)
 
         def seed_and_note(generator: random.Random, a: Any = None, version: int = 2) -> None:
             seed(generator, a, version)
             (self._pythons.add if a is None else self._pythons.discard)(generator)
 
-        with mock.patch.object(random.Random, "seed", seed_and_note):
+        def set_and_forget(generator: random.Random, state: Any) -> None:
+            setstate(generator, state)
+            self._pythons.discard(generator)
+
+        with mock.patch.multiple(random.Random, seed=seed_and_note, setstate=set_and_forget):
             yield
         for name in sys.modules.keys() - before:
             for value in list(getattr(sys.modules[name], "__dict__", {}).values()):

@@ -38,6 +38,8 @@ class HeldImport:
     """All of them, as the import found them."""
     writes: Mapping[str, str | None]
     looked_for: frozenset[str]
+    needs: frozenset[str]
+    """The packages that its modules refer to."""
     warned: Sequence[warnings.WarningMessage]
 
 
@@ -50,8 +52,11 @@ class InheritedImports:
         self.seconds: dict[str, float] = collections.defaultdict(float)
         """What the imports took, unless an earlier fork has been charged with that."""
         self.uses: dict[str, bool] = {}
-        """For each package that was hidden, whether it has been shown."""
+        """For each package that was hidden, whether this process has come to need it."""
+        self.taken: list[str] = []
+        """Those that it has, in order."""
         self.unsuited: dict[str, str] = {}
+        self._needed_later: set[str] = set()
         self._log: ImportLog | None = None
         self._ignored: frozenset[str] = frozenset()
         self._hidden: dict[str, dict[str, ModuleType]] = {}
@@ -78,6 +83,8 @@ class InheritedImports:
         try:
             yield
         finally:
+            while needed := self._needed_later & self._hidden.keys():
+                self.take(min(needed))  # For a submodule whose own import raises no event.
             for each in self.held:
                 order = each.order
                 if not (each.is_first or order.is_late or order.package in self._hidden):
@@ -96,28 +103,29 @@ class InheritedImports:
         return spec
 
     def take(self, package: str) -> None:
-        """Puts a package in sys.modules, after those that came before it: it may need any."""
-        for each in self.held:
-            if each.is_first and each.order.package == package:
-                self._object(package, self._objection(each))
-                del sys.modules[package]  # importlib's stand-in.
-                self._show(package)
-                return
-            if each.is_first and each.order.package in self._hidden:
-                self._show(each.order.package)
-
-    def _show(self, package: str) -> None:
+        """Puts a package in sys.modules, after the hidden ones that it needs."""
+        modules = self._hidden.pop(package)
+        steps = [each for each in self.held if each.order.package == package]
+        self._object(package, self._objection(steps[0], modules))
+        for name in self.uses:
+            if name in self._hidden and name in steps[0].needs:
+                self.take(name)
         self.uses[package] = True
-        for name, module in self._hidden.pop(package).items():
+        self.taken.append(package)
+        for name, module in modules.items():
             sys.modules.setdefault(name, module)
-        for each in self.held:
-            if each.order.package == package:
-                variables.apply(each.writes)
-                for seen in each.warned:
-                    warnings.warn_explicit(seen.message, seen.category, seen.filename, seen.lineno)
+        self._needed_later.update(*(each.needs for each in steps[1:] if not each.order.is_late))
+        for each in steps:
+            variables.apply(each.writes)
+            for seen in each.warned:
+                # A filter may name the module, which a recorded warning does not.
+                at = (name for name in modules if lookup.file_of(modules[name]) == seen.filename)
+                warnings.warn_explicit(
+                    seen.message, seen.category, seen.filename, seen.lineno, next(at, package)
+                )
 
-    def _objection(self, first: HeldImport) -> str | None:
-        name, modules = first.order.package, self._hidden[first.order.package]
+    def _objection(self, first: HeldImport, modules: Mapping[str, ModuleType]) -> str | None:
+        name = first.order.package
         names = variables.without_harness({**first.variables, **os.environ})
         if difference := self._difference(first, set(names)):
             return difference
@@ -168,6 +176,7 @@ class _Loader:
         __tracebackhide__ = True
         real = self._real
         if sys.modules.get(real.name) is stand_in and not self._inherited.uses[real.name]:
+            del sys.modules[real.name]
             self._inherited.take(real.name)
         elif real.loader is not None:  # The caller wants a copy of its own.
             stand_in.__spec__, stand_in.__loader__ = real, real.loader
