@@ -41,7 +41,7 @@ def test_legal_printing(world, model):
 
 @pytest.fixture(scope="module")
 def run():
-    return run_disttest(ENDINGS, "--backend=dry_run")
+    return run_disttest(ENDINGS, "--backend=dry_run", env={"PYTHONHASHSEED": ""})
 
 
 def test_legal_tests_pass(run):

@@ -86,7 +86,7 @@ def test_plugin_pytest_randomly(run):
     source = """
 def test_seed(record_property):
     first, second = gathered((random.random(), torch.rand(1).item()))
-    assert first == second
+    assert first[0] == second[0] and first[1] != second[1]  # It does not seed torch.
     record_property("drawn", first)
 """
     first = run(source, "-prandomly")

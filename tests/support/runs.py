@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -10,8 +11,11 @@ from xml.etree import ElementTree
 
 import disttest
 from disttest._config.bazel import LAUNCHER_ONLY_VARIABLES
+from tests.support import fork_server
 
 ROOT = Path(disttest.__file__).absolute().parent.parent
+# A run that sets one of these needs a new interpreter, since it is read at the start.
+_READ_AT_START = re.compile(r"PY(THON|TORCH)|TORCH|CUDA|NCCL|GLOO|LD_|LC_|LANG|.*_THREADS")
 # Only a guard against a hung run; no test depends on its value.
 PATIENCE = 280
 
@@ -89,24 +93,34 @@ def user_environment(**extra):
     return variables | {"PYTHONHASHSEED": "1"} | {name: str(value) for name, value in extra.items()}
 
 
+def _run_afresh(module, args, cwd, variables, stdin, timeout):
+    done = subprocess.run(
+        [sys.executable, "-m", module, *args],
+        cwd=cwd,
+        env=variables,
+        input=stdin,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        timeout=timeout,
+    )
+    return done.returncode, done.stdout
+
+
 def run_module(module, *args, cwd=None, env=None, stdin=""):
     env = env or {}
     with tempfile.TemporaryDirectory() as scratch:
         xml = Path(env.get("XML_OUTPUT_FILE", Path(scratch, "junit.xml")))
         xml_option = [] if "XML_OUTPUT_FILE" in env else [f"--junitxml={xml}"]
         no_cache = [] if cwd else ["-p", "no:cacheprovider"]
-        done = subprocess.run(
-            [sys.executable, "-m", module, *xml_option, *no_cache, *map(str, args)],
-            cwd=cwd or scratch,
-            env=user_environment(**env),
-            input=stdin,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-            timeout=PATIENCE,
-        )
-        return Run(done.returncode, done.stdout, read_junit(xml) if xml.exists() else {})
+        args = [*xml_option, *no_cache, *map(str, args)]
+        where = (cwd or scratch, user_environment(**env), stdin, PATIENCE)
+        if module == "disttest" and not any(map(_READ_AT_START.match, env)):
+            code, output = fork_server.run(module, args, *where, user_environment())
+        else:
+            code, output = _run_afresh(module, args, *where)
+        return Run(code, output, read_junit(xml) if xml.exists() else {})
 
 
 def run_disttest(*args, **options):

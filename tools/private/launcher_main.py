@@ -87,10 +87,11 @@ def _in_the_foreground() -> Iterator[None]:
 
 
 if __name__ == "__main__":
+    _drop_doubled_slashes()
+
     from disttest._config import hash_seeds
 
     hash_seeds.restart_with_first()
-    _drop_doubled_slashes()
     _export_import_path()
     _note_test_args()
     if "TEST_SRCDIR" not in os.environ:

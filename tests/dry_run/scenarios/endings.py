@@ -93,7 +93,6 @@ def test_local_rank_taken_for_rank(world):
     dist.broadcast(torch.ones(1), src=world.rank - world.local_rank)  # here
 
 
-@pytest.mark.distributed(sanitize=True)
 def test_order_of_a_set(world):
     for name in {f"layer {number}" for number in range(12)}:
         dist.all_reduce(torch.ones(int(name.split()[1]) + 1))  # here
