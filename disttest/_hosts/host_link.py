@@ -85,6 +85,8 @@ class HostLink:
                 if payload := self._take(int.from_bytes(self._take(_HEADER_SIZE))):
                     self._payloads.append(payload)
                     self._wake()
+        except (ConnectionError, ssl.SSLEOFError):  # Which of them depends on what was under way.
+            self._lose("its connection was closed")
         except OSError as error:
             self._lose(error.strerror or str(error))
 
@@ -103,7 +105,7 @@ class HostLink:
                     continue
                 raise TimeoutError(f"nothing was heard from it for {SILENCE_LIMIT:g} s") from None
             if not chunk:
-                raise ConnectionError("its connection was closed")
+                raise ConnectionError
             data += chunk
         return bytes(data)
 

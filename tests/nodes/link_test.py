@@ -128,7 +128,7 @@ def test_both_ends_can_send_more_than_the_buffers_hold_at_once(pool, connect):
 
 
 @pytest.mark.parametrize(
-    ("number", "loss"), [(signal.SIGKILL, "onnection"), (signal.SIGSTOP, "nothing was heard")]
+    ("number", "loss"), [(signal.SIGKILL, "was closed"), (signal.SIGSTOP, "nothing was heard")]
 )
 def test_a_peer_that_dies_or_falls_silent_is_lost(connect, monkeypatch, number, loss):
     client, server = connect()
