@@ -74,17 +74,17 @@ def one_test() -> str:
 
 
 def six_failures() -> str:
-    def run(*options: str) -> float:
-        command = (*DISTTEST, WITH_TRANSFORMERS, *options)
-        return processes.run(command, {"COUNT": 6}, exit_codes=(1,))
+    def run(code: int) -> float:
+        variables = {"COUNT": 6, "FAILS": code}
+        return processes.run((*DISTTEST, WITH_TRANSFORMERS), variables, exit_codes=(code,))
 
-    return in_turns(run, lambda: run("--preload=transformers.models.gpt2.modeling_gpt2"), 5)
+    return in_turns(lambda: run(1), lambda: run(0), 5)
 
 
 MEASURES: dict[str, tuple[str, Callable[[], str]]] = {
     "small": ("A rerun of 60 tests, against import torch", small_tests),
     "one": ("torchrun on one test with transformers, against a rerun", one_test),
-    "failures": ("Six failures with transformers, against the same with --preload", six_failures),
+    "failures": ("Six failures with transformers, against the same six passing", six_failures),
 }
 
 if __name__ == "__main__":
