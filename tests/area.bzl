@@ -17,6 +17,10 @@ SLOW_TESTS = [
     "//tests/gpu:placement_test",
     "//tests/launcher:bad_input_test",
     "//tests/launcher:bazel_contract_test",
+    "//tests/launcher:imports_test",
+    "//tests/launcher:seeds_test",
+    "//tests/launcher:watch_test",
+    "//tests/nodes:joining_test",
 ]
 
 def folder_files(name = "files", exclude = []):
