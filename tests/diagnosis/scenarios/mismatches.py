@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def test_count_that_aborts(world):
+    dist.barrier()  # The abort is judged half a second later, by when all must have called.
     if world.rank == 1:
         dist.all_reduce(torch.ones(4))  # here
     else:
