@@ -52,7 +52,8 @@ class GroupCreation:
         group = Group(name, members or tuple(range(size)), "", is_default=not members)
         operation = "new_group" if members else "init_process_group"
         places = list(frames.places_of(frame))
-        site, chain = frames.user_site(places), frames.chain(places)
+        chain = frames.chain(places)
+        site = frames.site_in(chain)
         return Call(operation, Family.NEW_GROUP, group, site, timeout=timeout, chain=chain)
 
     def _record(self, ranks: tuple[int, ...], caller: FrameType | None) -> None:

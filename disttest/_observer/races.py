@@ -138,7 +138,8 @@ class Races:
         if key not in self._reported:
             self._reported.add(key)
             places = list(frames.places_of(sys._getframe()))
-            site, chain = frames.user_site(places), frames.chain(places)
+            chain = frames.chain(places)
+            site = frames.site_in(chain)
             self._send(events.Raced(site, chain, by, writes, buffer.call, buffer.is_output))
         return True
 

@@ -172,11 +172,8 @@ class Holders:
             if isinstance(message, Loading):
                 handle.loading = message.module
             else:
-                handle.seconds, handle.busy_since, handle.loading = (
-                    handle.seconds_so_far,
-                    None,
-                    None,
-                )
+                handle.seconds = handle.seconds_so_far
+                handle.busy_since = handle.loading = None
         if not handle.channel.at_end:
             self._give_work(handle)
         elif handle.busy_since:

@@ -64,7 +64,8 @@ class LocalJournal(Journal):
         """A large mesh has thousands, and the same on every rank, so they are kept apart."""
         if (key := tuple(frames.chain_key(caller))) not in self._new_group_lines:
             places = list(frames.places_of(caller))
-            site, chain = frames.user_site(places), frames.chain(places)
+            chain = frames.chain(places)
+            site = frames.site_in(chain)
             codes = [each.f_code for each in frames.outward(caller)]  # The key holds their ids.
             call = Call("new_group", Family.NEW_GROUP, None, site, chain=chain)
             self._new_group_lines[key] = call, codes
