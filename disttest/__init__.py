@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     )
     from disttest._decorators.retries import rerun_if_retryable as rerun_if_retryable
     from disttest._decorators.retries import rerun_on_exception as rerun_on_exception
+    from disttest._observer.budgets.measure import measure as measure
+    from disttest._record.tracking import track as track
     from disttest._testing.case import TestCase as TestCase
     from disttest._testing.case import skip_cuda_leak_check as skip_cuda_leak_check
     from disttest._testing.comparisons import assert_close as assert_close
@@ -56,6 +58,8 @@ _NAMES_BY_MODULE = {
         "rerun_if_retryable",
         "rerun_on_exception",
     ),
+    "_observer.budgets.measure": ("measure",),
+    "_record.tracking": ("track",),
     "_testing.case": ("TestCase", "skip_cuda_leak_check"),
     "_testing.comparisons": (
         "assert_close",
@@ -86,7 +90,7 @@ def _load(name: str) -> object:
     try:
         value = getattr(importlib.import_module(module), name)
     except ModuleNotFoundError as error:
-        if error.name not in (module, f"{__name__}._testing"):
+        if error.name not in (module, module.rpartition(".")[0]):
             raise
         raise ImportError(
             f"disttest.{name} is not part of //disttest: add @disttest//disttest:testing "

@@ -51,7 +51,7 @@ def pytest_configure(config: pytest.Config) -> None:
         from disttest._report.summary import Summary
 
         config.pluginmanager.register(Scheduler(config, options), "disttest-scheduler")
-        config.pluginmanager.register(Summary(), "disttest-summary")
+        config.pluginmanager.register(Summary(options.program is None), "disttest-summary")
         lines = dry_run_summary.ResultLines(may_judge_nothing="NotChecked" in options.allow)
         config.pluginmanager.register(lines, dry_run_summary.PLUGIN)
 

@@ -17,7 +17,7 @@ from disttest._protocol.events import Fault, FaultKind
 from disttest._protocol.places import ranks_by_node
 from disttest.errors import ConfigurationError, InvalidArgument, RankOutOfBounds
 
-__all__ = ["delay", "freeze", "kill", "kill_node"]
+__all__ = ["delay", "freeze", "kill", "kill_job", "kill_node"]
 __tracebackhide__ = True
 
 _LONGEST_SLEEP = 1e9
@@ -37,6 +37,15 @@ def kill_node(node: int, *, at_collective: int | None = None) -> None:
     # This rank's own turn comes last, since it may be its end.
     for rank in sorted(nodes[node], key=lambda rank: rank == process_context.current.rank):
         _plan(FaultKind.KILL, rank, at_collective)
+
+
+def kill_job(at_collective: int | None = None) -> None:
+    """Ends every rank with SIGKILL, and with that the phase. The next of the test's `phases` runs.
+
+    A rank stops here, and all die together once the others have stopped too or wait for it.
+    """
+    _require_ranks("kill_job")
+    _plan(FaultKind.KILL_JOB, process_context.current.rank or 0, at_collective)
 
 
 def freeze(rank: int, *, at_collective: int | None = None) -> None:

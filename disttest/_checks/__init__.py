@@ -16,6 +16,8 @@ from disttest._evidence.finding import NOT_CHECKED, Finding, not_checked
 from disttest._protocol.events import BlindSpot
 from disttest._trace.matching import MatchedCalls
 
+# No module here finds these kinds, since they take several runs of a test.
+_OF_SEVERAL_RUNS = ("ResumeMismatch", "TrainingMismatch")
 _RANK_DID_NOT_PASS = (
     *("AssertionError", "Deadlock", "Failed", "HostLost", "Interrupted", "MissedFault"),
     *("NoSurvivor", "OperationTimeout", "PartialSkip", "ProcessFailure"),
@@ -55,7 +57,8 @@ def blind_spots(evidence: Evidence) -> Iterator[Finding]:
 
 def refusal_to_allow(kinds: Iterable[str]) -> str | None:
     """Why one of those kinds cannot be allowed, if one cannot."""
-    known = sorted({NOT_CHECKED}.union(*(check.kinds for check in all_checks().values())))
+    of_checks = (kind for check in all_checks().values() for kind in check.kinds)
+    known = sorted({NOT_CHECKED, *_OF_SEVERAL_RUNS, *of_checks})
     if (kind := next((each for each in kinds if each not in known), None)) is None:
         return None
     if kind in _RANK_DID_NOT_PASS:

@@ -12,6 +12,7 @@ from disttest._evidence.finding import Finding
 from disttest._protocol.events import Observation
 from disttest._trace.matching import MatchedCalls
 
+# The docstring of isend.
 _ADVICE = (
     "NCCL's rule: messages between two ranks are paired by their order alone",
     "Receive the messages in the order in which they are sent",

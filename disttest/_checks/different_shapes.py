@@ -9,6 +9,7 @@ from disttest._evidence import wording
 from disttest._evidence.evidence import Evidence
 from disttest._evidence.finding import WARNING, Finding
 from disttest._protocol.events import Observation
+from disttest._trace.calls import OLDER_NAMES, Call
 from disttest._trace.matching import MatchedCalls
 
 
@@ -32,8 +33,14 @@ def _key(matched: MatchedCalls) -> Hashable:
     calls = [part.call for part in matched.parts]
     even = all(call.counts is not None and len(call.counts) == 1 for call in calls)
     # Kindred operations, such as the two forms of all_gather, may well differ in shape.
-    alike = len({call.operation for call in calls}) == 1 or calls[0].point_to_point
-    return even and alike and len({call.shapes for call in calls}) > 1 and matched.origins
+    names = {OLDER_NAMES.get(call.operation, call.operation) for call in calls}
+    alike = len(names) == 1 or calls[0].point_to_point
+    return even and alike and len(set(map(_squeezed, calls))) > 1 and matched.origins
+
+
+def _squeezed(call: Call) -> Hashable:
+    """A dimension of one puts no element in another place."""
+    return tuple(tuple(size for size in shape if size != 1) for shape in call.shapes)
 
 
 CHECK = Check(

@@ -89,13 +89,17 @@ def _finding(matched: MatchedCalls, aspect: Aspect, evidence: Evidence) -> Findi
         )
         summary += "; the ranks took different paths" if took_different_paths else ""
         summary += f"; it was handling {odd.call.handling}" if odd.call.handling else ""
+    remedies = _remedies(aspect, took_different_paths)
+    if odd.call.in_backward != usual[0].call.in_backward:
+        summary += f"; only {'this' if odd.call.in_backward else 'that'} is in a backward pass"
+        remedies = (*remedies, advice.SAME_BACKWARD_PASSES[0])
     hangs = aspect is Aspect.FAMILY and isinstance(evidence.halt, Deadlocked)
     return Finding(
         "Deadlock" if hangs else aspect.kind,
         tuple(part.rank for side in odd_sides for part in side),
         here,
         summary,
-        advice=_remedies(aspect, took_different_paths),
+        advice=remedies,
         rows=table,
         error=error,
         matched=matched,

@@ -1,4 +1,4 @@
-"""A new_group that some ranks did not call, and that no other one followed."""
+"""A new_group or split_group that some ranks did not call, and that no other one followed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from disttest._protocol.events import Observation
 
 def _run(evidence: Evidence) -> Iterator[Finding]:
     for matched in evidence.matching.matches:
-        if matched.absent and (call := matched.call).listed is not None:
+        call = matched.call
+        if matched.absent and (call.listed is not None or call.operation == "split_group"):
             summary = (
                 f"{wording.ranks(matched.absent)} did not call this {wording.operation(call)}, so "
                 "the next new_group would go wrong"

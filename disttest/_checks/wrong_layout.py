@@ -10,7 +10,7 @@ from disttest._checks._check import Check, Effect
 from disttest._evidence.evidence import Evidence
 from disttest._evidence.finding import Finding
 from disttest._protocol.events import Observation
-from disttest._trace.calls import Family, Layout
+from disttest._trace.calls import Layout
 from disttest._trace.matching import IssuedCall, MatchedCalls
 
 _ADVICE = "Give the call `.contiguous()` tensors, and copy the result back into the view"
@@ -65,9 +65,14 @@ def _in_slot(part: IssuedCall, slot: int) -> list[_Tensor]:
     call = part.call
     if call.layouts:
         return [_Tensor(part, layout) for layout in call.layouts if layout.slot == slot]
-    receiver = call.group.members[slot : slot + 1] if call.group else ()
-    is_aside = call.family == Family.SCATTER and part.rank not in (call.root, *receiver)
-    return [] if is_aside else [_Tensor(part, None)]
+    members = call.group.members if call.group else ()
+    if call.operation == "all_to_all":
+        takes_part = part.rank in (members[each] for each in divmod(slot, len(members)))
+    elif call.operation in ("scatter", "gather"):
+        takes_part = part.rank in (call.root, *members[slot : slot + 1])
+    else:
+        takes_part = True
+    return [_Tensor(part, None)] if takes_part else []
 
 
 CHECK = Check(

@@ -11,6 +11,7 @@ from disttest._protocol.places import Place
 
 LOOPBACK = "127.0.0.1"
 RUN_ID = "disttest"
+RUN_ID_VARIABLE = "TORCHELASTIC_RUN_ID"
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
 AGENT_STORE_VARIABLE = "TORCHELASTIC_USE_AGENT_STORE"
 
@@ -52,7 +53,7 @@ def rank_variables(place: Place, port: int, address: str = LOOPBACK) -> dict[str
     """Those that torchrun would set."""
     rank, size = str(place.rank), str(place.size)
     # By this one Lightning changes how it starts, which tests for one node are not written for.
-    run_id = {"TORCHELASTIC_RUN_ID": RUN_ID} if len(place.layout) > 1 else {}
+    run_id = {RUN_ID_VARIABLE: RUN_ID} if len(place.layout) > 1 else {}
     return run_id | {
         "RANK": rank,
         "WORLD_SIZE": size,

@@ -41,6 +41,9 @@ def adopt() -> None:
 def likely_seed() -> int:
     """The run's --seed, before the options are read. A wrong guess only costs time."""
     words = [part for word in sys.argv[1:] for part in word.split("=", 1)]
+    if words[:1] == ["run"]:  # A --seed after the script is the script's.
+        ends = (at for at, word in enumerate(words) if word in ("--", "-m") or word[-3:] == ".py")
+        del words[next(ends, len(words)) :]
     given = [words[at] for at in range(1, len(words)) if words[at - 1] == "--seed"]
     bazels = [os.environ.get(name, "") for name in ("TEST_RUN_NUMBER", "TEST_RANDOM_SEED")]
     return int([str(DEFAULT_SEED), *filter(str.isdecimal, [*bazels, *given])][-1])

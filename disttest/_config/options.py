@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import itertools
 import math
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,7 @@ from disttest import _backends
 from disttest._config.bazel import BazelEnvironment
 from disttest._config.hash_seeds import DEFAULT_SEED
 from disttest._config.process_context import read_switch
+from disttest._config.program import Program
 
 PLUGIN_PREFIX = "--disttest-"
 LARGEST_WORLD = 256
@@ -22,6 +24,10 @@ LARGEST_WORLD = 256
 LARGEST_DRY_WORLD = 16384
 LARGER_WORLDS = f"dry_run and --join-job take up to {LARGEST_DRY_WORLD}"
 DEFAULT_TIMEOUT = 300.0
+
+
+class BadArgument(Exception):
+    """A mistake in the command's arguments, with what to write instead."""
 
 
 def _backend_names(text: str) -> list[str]:
@@ -72,6 +78,12 @@ def _modules(text: str) -> list[str]:
 
 def _kinds(text: str) -> list[str]:
     return [kind.strip() for kind in text.split(",")]
+
+
+def _crash_points(text: str) -> list[str]:
+    if not all(re.fullmatch(r"\d+(\.\d+)*\+\d+", each) for each in text.split(",")):
+        raise argparse.ArgumentTypeError(f"must be an id such as 7.4+2, not {text!r}")
+    return text.split(",")
 
 
 def _folder(text: str) -> Path:
@@ -187,7 +199,7 @@ class Options:
     )
     case_timeout: float = _option(
         "case-timeout",
-        f"the limit for each test (default {DEFAULT_TIMEOUT:g})",
+        f"the limit for each test (default {DEFAULT_TIMEOUT:g}; none for `disttest run`)",
         "S",
         _seconds,
         default=DEFAULT_TIMEOUT,
@@ -211,9 +223,25 @@ class Options:
     )
     sanitize: bool = _option(
         "sanitize",
-        "also look for diverged replicas and missing barriers",
+        "also hold a rank back, so that a missing barrier shows",
         marker=("sanitize", _SWITCH),
         variable="DISTTEST_SANITIZE",
+    )
+    same_as_one_rank: bool = _option(
+        "same-as-one-rank",
+        "also run each test that trains on one rank, and fail if it trains another model there",
+        marker=("same_as_one_rank", _SWITCH),
+    )
+    check_resume: bool = _option(
+        "check-resume",
+        "run each test again from every state in which a kill could leave world.tmp_path, and fail "
+        "unless it goes on as the same run",
+    )
+    resume_world_sizes: tuple[int, ...] = _list(
+        "resume-world-size", "the same, resuming on this many ranks", "N", _world_sizes
+    )
+    crash_points: tuple[str, ...] = _list(
+        "crash-point", "the same, from this point of a rerun line alone", "ID", _crash_points
     )
     allow: tuple[str, ...] = _list(
         "allow", "let findings of this kind pass", "KIND", _kinds, marker=("allow", _NAMES)
@@ -244,6 +272,8 @@ class Options:
         "N",
         _world_sizes,
     )
+    program: Program | None = None
+    """That of `disttest run`."""
     any_given: bool = False
     from_variables: tuple[tuple[str, object], ...] = ()
     """The options that came from variables, which a rerun need not have."""
@@ -264,9 +294,15 @@ class Options:
         names = (
             (_OPTIONS_BY_FIELD[field].name, implied[field]) for field in implied.keys() - given
         )
-        options = cls(**implied | given, any_given=bool(given), from_variables=tuple(sorted(names)))
+        program = getattr(parsed, "disttest_program", None)
+        values = ({"program": program, "case_timeout": math.inf} if program else {}) | implied
+        options = cls(**values | given, any_given=bool(given), from_variables=tuple(sorted(names)))
         options._check()
         return options
+
+    @property
+    def asks_to_resume(self) -> bool:
+        return self.check_resume or bool(self.resume_world_sizes or self.crash_points)
 
     def marked(self, arguments: dict[str, Any]) -> Options:
         """These options for a test whose marker has those arguments."""
@@ -285,6 +321,14 @@ class Options:
             is_implied = "sanitize" in dict(self.from_variables)
             source = _OPTIONS_BY_FIELD["sanitize"].variable if is_implied else "--sanitize"
             raise ValueError(f"{source} needs to watch the collectives: leave out --no-diagnosis")
+        if self.same_as_one_rank and self.no_diagnosis:
+            raise ValueError(
+                "--same-as-one-rank needs to watch the ranks: leave out --no-diagnosis"
+            )
+        if self.asks_to_resume and self.no_diagnosis:
+            raise ValueError("--check-resume needs to watch the ranks: leave out --no-diagnosis")
+        if problem := too_large(max(self.resume_world_sizes, default=1), ""):
+            raise ValueError(f"--resume-world-size {problem}")
         if self.join_job and self.nodes:
             raise ValueError("the nodes of --join-job are real: leave out --simulate-nodes")
         if self.shared_dir and not self.join_job:
@@ -310,9 +354,25 @@ MARKER_ARGUMENTS = {
     "phases": MarkerArgument(
         lambda value: _SIZES.is_valid(value) and type(value) is not int, "a list of sizes"
     ),
+    "resume": MarkerArgument(
+        lambda value: (
+            isinstance(value, bool)
+            or (_SIZES.is_valid(value) and max(listed(value)) <= LARGEST_WORLD)
+        ),
+        f"True, False, or a list of world sizes up to {LARGEST_WORLD}",
+    ),
     **dict.fromkeys(("fresh", "init", "check_collectives", "own_gpus"), _SWITCH),
     **dict(option.marker for option in OPTIONS if option.marker),
 }
+
+
+def likely_meant(flag: str) -> str | None:
+    """The option of ours that an unknown one may be a misspelling of."""
+    import difflib
+
+    name = flag.partition("=")[0].lower().replace("_", "-")
+    close = difflib.get_close_matches(name, [f"--{option.name}" for option in OPTIONS], 1, 0.8)
+    return next(iter(close), None)
 
 
 def uneven_split(size: int, nodes: int) -> str | None:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -17,8 +20,9 @@ from disttest._controller.other_plugins import PLUGIN_TIMEOUT
 from disttest._controller.plans import PLAN, Plan
 from disttest._controller.preparation import Preparation, SetupFailure
 from disttest._controller.retries import Tries
-from disttest._diagnosis import failures
+from disttest._diagnosis import failures, xfail
 from disttest._diagnosis.verdict import Outcome, Verdict
+from disttest._evidence.finding import Finding
 from disttest._evidence.records import Rules
 from disttest._gang.gang import Gang
 from disttest._gang.pool import Pool
@@ -26,6 +30,10 @@ from disttest._gang.spec import GangSpec
 from disttest._platform.gpu import placement
 from disttest._protocol import commands
 from disttest._protocol.events import Health
+from disttest._report.summary import NOT_COMPARED_PROPERTY, NOT_RESUMED_PROPERTY
+
+if TYPE_CHECKING:
+    from disttest._record.runs import Runs
 
 
 @dataclasses.dataclass
@@ -38,9 +46,20 @@ class Result:
     """The failure of the gang's end, after a test that had not failed."""
     retries: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    properties: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     shared_gpu_note: str | None = None
     reported_under: str | None = None
     """The earlier test that shows the same obstacle in full."""
+
+    def with_findings(self, *findings: Finding) -> Result:
+        """With what further runs have shown. `allow` and an xfail apply to that."""
+        verdict = self.verdict
+        allowed = [each for each in findings if each.kind in verdict.rules.allowed]
+        if causes := [each for each in findings if each.kind not in verdict.rules.allowed]:
+            failed = dataclasses.replace(verdict.with_cause(causes[0]), causes=causes)
+            verdict = xfail.apply(failed, causes)
+        verdict = dataclasses.replace(verdict, allowed=[*self.verdict.allowed, *allowed])
+        return dataclasses.replace(self, verdict=verdict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +87,7 @@ class Attempts:
         tries = Tries(process_context.retry_policies(item) if is_on_ranks else ())
         retries: list[str] = []
         while True:
-            result = self._run_phases(item, successor, lookahead, tries)
+            result = self._run_once(item, successor, lookahead, tries)
             verdict = result.verdict
             if not (result.reached_test and tries.might_retry(verdict)):
                 break
@@ -93,21 +112,90 @@ class Attempts:
         command = case.command(gang.folder)
         result = self._run_step(item, gang, command, case.rules, case.has_successor, Tries(()))
         if not self._starts_over(result.verdict):
+            if self._options.same_as_one_rank and not result.verdict.failed:
+                result.properties.append((NOT_COMPARED_PROPERTY, "they are torch's own test cases"))
+            if self._options.asks_to_resume and not result.verdict.failed:
+                result.properties.append((NOT_RESUMED_PROPERTY, "they are torch's own test cases"))
             return result
         Path(command.store_file).unlink(missing_ok=True)
         return self.run_torch_case(item, case)
 
-    def _run_phases(
+    def _run_once(
         self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead, tries: Tries
+    ) -> Result:
+        """One try of the test, with the further runs that its options ask for."""
+        compared = functools.partial(self._run_compared, item, successor, lookahead, tries)
+        if not item.stash[PLAN].resume:
+            return compared()
+        from disttest._controller import resume
+
+        return resume.run(item, compared, functools.partial(self._run_again, item), self._pool)
+
+    def _run_compared(
+        self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead, tries: Tries
+    ) -> Result:
+        plan = item.stash[PLAN]
+        as_usual = functools.partial(self._run_phases, item, successor, lookahead, tries)
+        if not plan.options.same_as_one_rank:
+            return as_usual()
+        from disttest._controller import one_rank
+
+        def was_first() -> bool:
+            return self._preparation.tests_on_gang == 1
+
+        return one_rank.run(plan, as_usual, was_first, self._runs_of(item), self._pool)
+
+    def _runs_of(self, item: pytest.Item) -> Runs:
+        from disttest._record.runs import Runs
+
+        return Runs(self._pool, functools.partial(self._run_again, item))
+
+    def _run_again(
+        self,
+        item: pytest.Item,
+        size: int,
+        folder: Path,
+        contexts: Sequence[commands.TestContext],
+        prepare: Callable[[], None] = lambda: None,
+        timeout: float = math.inf,
+    ) -> Verdict:
+        """On new ranks, which have ended when it returns. No xfail of a conftest applies."""
+        plan = item.stash[PLAN]
+        spec = plan.spec._replace(size=size, nodes=1 if size % plan.spec.nodes else plan.spec.nodes)
+        command = dataclasses.replace(_run_command(item, 0, folder, None, contexts), xfail=None)
+        rules = _rules(plan)
+        rules = dataclasses.replace(rules, timeout=min(timeout, rules.timeout))
+        while True:
+            self._pool.retire()
+            prepare()
+            gang = self._preparation.gang_for(spec, item, Lookahead((), is_certain=False))
+            if isinstance(gang, SetupFailure):
+                return gang.verdict
+            result = self._run_step(item, gang, command, rules, False, Tries(()))
+            if not self._starts_over(result.verdict):
+                return result.closing or result.verdict
+
+    def _run_phases(
+        self,
+        item: pytest.Item,
+        successor: pytest.Item | None,
+        lookahead: Lookahead,
+        tries: Tries,
+        contexts: Sequence[commands.TestContext] = (),
     ) -> Result:
         """Again from the first, if a rank turns out to have inherited an unsuitable library."""
         while True:
-            result = self._try_phases(item, successor, lookahead, tries)
+            result = self._try_phases(item, successor, lookahead, tries, contexts)
             if not self._starts_over(result.verdict):
                 return result
 
     def _try_phases(
-        self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead, tries: Tries
+        self,
+        item: pytest.Item,
+        successor: pytest.Item | None,
+        lookahead: Lookahead,
+        tries: Tries,
+        contexts: Sequence[commands.TestContext],
     ) -> Result:
         plan = item.stash[PLAN]
         if plan.spec.backend == _backends.DRY_RUN.name and plan.spec.has_rank_variables:
@@ -123,8 +211,9 @@ class Attempts:
             following = (
                 _key(successor) if successor and self._can_go_on_to(plan, successor) else None
             )
-            command = _run_command(item, phase, shared_folder, following)
-            result = self._run_step(item, gang, command, _rules(plan), following is not None, tries)
+            command = _run_command(item, phase, shared_folder, following, contexts)
+            rules = dataclasses.replace(_rules(plan), has_next_phase=phase + 1 < len(plan.specs))
+            result = self._run_step(item, gang, command, rules, following is not None, tries)
             if self._pool.zygotes.is_void or not _may_go_to_next_phase(result):
                 result.notes += _phase_notes(plan, phase)
                 break
@@ -203,7 +292,11 @@ def _key(item: pytest.Item) -> commands.NodeKey:
 
 
 def _run_command(
-    item: pytest.Item, phase: int, folder: Path, following: commands.NodeKey | None = None
+    item: pytest.Item,
+    phase: int,
+    folder: Path,
+    following: commands.NodeKey | None = None,
+    contexts: Sequence[commands.TestContext] = (),
 ) -> commands.RunTest:
     plan = item.stash[PLAN]
     return commands.RunTest(
@@ -214,6 +307,7 @@ def _run_command(
         plan.check_collectives,
         plan.xfail,
         plan.options.seed_per_rank,
+        tuple(contexts),
     )
 
 

@@ -89,8 +89,8 @@ class ImportRelay:
             return []
         spec = Planner(self._config, options, takes_all=True).first_spec
         is_plain = spec.nodes == 1 and not (options.single_process or options.join_job)
-        is_on_cpus = spec.backend != _backends.DRY_RUN.name and not _backends.uses_gpus(
-            spec.backend
+        is_on_cpus = (
+            spec.backend != _backends.DRY_RUN.name and _backends.device_type(spec.backend) == "cpu"
         )
         if not (is_plain and is_on_cpus):
             return []

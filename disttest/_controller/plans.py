@@ -43,6 +43,17 @@ class Plan:
     error: str | None = None
     xfail: Mapping[str, Any] | None = None
     """Of a mark that the ranks' own items may lack."""
+    must_compare: bool = False
+    """It was singled out for `same_as_one_rank`, so it cannot pass without that comparison."""
+    resume: bool | int | Sequence[int] = False
+    """The marker's argument, or else whether the options ask for it."""
+
+    @property
+    def resume_sizes(self) -> tuple[int, ...]:
+        if not self.resume:
+            return ()
+        marked = [self.spec.size] if self.resume is True else listed(self.resume)
+        return self.options.resume_world_sizes or tuple(dict.fromkeys(marked))
 
     @property
     def needs_ranks(self) -> bool:
@@ -56,7 +67,17 @@ class Plan:
 
     @property
     def has_gang_to_itself(self) -> bool:
-        return self.fresh or bool(self.phases) or not self.spec.init
+        runs_again = self.must_compare or bool(self.resume)
+        return self.fresh or bool(self.phases) or not self.spec.init or runs_again
+
+    @property
+    def why_not_compared(self) -> str | None:
+        """Why there can be no comparison with one rank, if there cannot. Said of several tests."""
+        if self.spec.single_process or self.phases:
+            return "they have phases" if self.phases else "they are single_process tests"
+        if self.spec.backend == _backends.DRY_RUN.name:
+            return "a dry run has no values"
+        return "they have only one rank" if self.spec.size == 1 else None
 
 
 PLAN = pytest.StashKey[Plan]()
@@ -81,9 +102,9 @@ class Planner:
     def plans(self, item: pytest.Item, single_process: bool = False) -> list[Plan]:
         """None for a test that pytest runs as it always has."""
         marks = list(item.iter_markers("distributed"))
-        single_process |= self._options.single_process
-        single_process |= item.get_closest_marker("single_process") is not None
-        if not self._takes_all and (single_process or not self._asks_for_ranks(item, marks)):
+        is_marked = self._options.single_process or item.get_closest_marker("single_process")
+        needs_ranks = not single_process and self._asks_for_ranks(item, marks)
+        if not (self._takes_all or is_marked or needs_ranks):
             return []
         plan = Plan(item.nodeid, self.first_spec, self._options)
         given = marker_arguments(item)
@@ -95,9 +116,19 @@ class Planner:
             fresh=given.get("fresh", False),
             phases=tuple(given.get("phases", ())),
             check_collectives=given.get("check_collectives", True),
+            resume=given.get("resume", self._options.asks_to_resume),
+            must_compare=given.get(
+                "same_as_one_rank", self._options.same_as_one_rank and bool(self._options.program)
+            ),
         )
-        if single_process:
-            return [dataclasses.replace(plan, spec=plan.spec._replace(single_process=True))]
+        if plan.must_compare and (single_process or is_marked or plan.phases):
+            error = (
+                "same_as_one_rank sets the world size, so it rules out phases and single_process"
+            )
+            return [dataclasses.replace(plan, error=error)]
+        if single_process or is_marked:
+            spec = plan.spec._replace(single_process=True, sanitize=plan.options.sanitize)
+            return [dataclasses.replace(plan, spec=spec)]
         return self._combinations(plan, given)
 
     def _combinations(self, plan: Plan, given: dict[str, Any]) -> list[Plan]:

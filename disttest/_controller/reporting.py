@@ -76,6 +76,9 @@ class Reporter:
             reports[-2].start, reports[-2].duration = start, time.time() - start
         elif verdict.undecided:
             reports = [_undecided(item, verdict.undecided), _report(item, "teardown")]
+        elif PLAN not in item.stash:  # A command, which makes no reports of its own.
+            reports = [_report(item, when) for when in ("setup", "call", "teardown")]
+            reports[-2].start, reports[-2].duration = start, time.time() - start
         else:
             own = _reports_of_one_rank(verdict)
             reports = [
@@ -117,15 +120,23 @@ class Reporter:
         title = f"disttest: the ranks of {nodeid} look stuck, but may yet go on:"
         self._write(["", title, *hangs.looks_stuck(records, rows)], yellow=True)
 
+    def write_page(self) -> None:
+        with contextlib.suppress(OSError):  # Each failure has said that its logs were not saved.
+            self.artifacts.write_page()
+
+    def name_page(self, terminal: pytest.TerminalReporter) -> None:
+        if page := self.artifacts.page_path:
+            terminal.write_line(f"disttest: report in {self.shown(page)}")
+
     def sections(self, verdict: Verdict) -> list[tuple[str, str]]:
         if self._config.getoption("capture", "fd") == "no":
             return []
         ranks_by_text: dict[str, list[int]] = {}
-        for record in verdict.records:
+        for record in [verdict.starter] if verdict.starter else verdict.records:
             if record.output:
                 ranks_by_text.setdefault(record.output, []).append(record.rank)
         title = "Captured stdout and stderr"
-        if verdict.rules.single_process:
+        if verdict.rules.single_process or verdict.starter:
             return [(title, text) for text in ranks_by_text]
         return [(f"{title}, {wording.ranks(ranks)}", text) for text, ranks in ranks_by_text.items()]
 
@@ -143,7 +154,7 @@ class Reporter:
         draws = _UNSEEDED if any(record.drew_unseeded for record in verdict.records) else None
         lines = [f"Note: {note}" for note in (*notes, shortage, draws) if note]
         try:
-            folder = self.artifacts.save(item.nodeid, verdict, "\n".join([text, *lines]))
+            folder = self.artifacts.save(item.nodeid, verdict, "\n".join([text, "", *lines]))
             lines.append(f"Logs: {self.shown(folder)}")
         except OSError as error:
             lines.append(f"Logs: not saved ({error}); choose another folder with --report-dir")
@@ -198,7 +209,7 @@ class Reporter:
         elif verdict.rules.is_dry_run:
             notes.append((dry_run_summary.CHECKED_PROPERTY, dry_run_summary.CHECKED))
         result.notes.extend(text for _, text in notes)
-        return list(notes)
+        return [*notes, *result.properties]
 
     def _failed(self, item: pytest.Item, result: Result) -> list[pytest.TestReport]:
         verdict = result.verdict

@@ -31,6 +31,9 @@ _PLUGINS_LEFT_OUT = (process_context.LAUNCHER_PLUGIN, "no:cacheprovider")
 # An option that lists several values is narrowed to this field of the test's GangSpec.
 _FIELD_BY_OPTION = {"backend": "backend", "world-size": "size", "simulate-nodes": "nodes"}
 
+NARROWED = pytest.StashKey[dict[str, str]]()
+"""On an item: the options that lead straight to its failure, in place of those that were given."""
+
 
 def rerun_command(item: pytest.Item, options: Options, bazel: BazelEnvironment) -> str:
     if bazel.target is not None:
@@ -38,6 +41,9 @@ def rerun_command(item: pytest.Item, options: Options, bazel: BazelEnvironment) 
     config = item.config
     is_launcher = config.pluginmanager.has_plugin(process_context.LAUNCHER_PLUGIN)
     program, prefix = ("disttest", "--") if is_launcher else ("pytest", PLUGIN_PREFIX)
+    if options.program is not None:
+        own = [f"--{setting}" for setting in _own_settings(item, options)]
+        return shlex.join(["disttest", "run", *own, *options.program.as_typed])
     own = [prefix + setting for setting in _own_settings(item, options)]
     path = os.path.relpath(item.path, config.invocation_params.dir)
     test = f"{path}::{item.nodeid.partition('::')[2]}"
@@ -56,15 +62,18 @@ def _under_bazel(
         for name, value in options.from_variables
         if f"--{name}" not in given
     ]
+    arguments += [f"--{name}={value}" for name, value in item.stash.get(NARROWED, {}).items()]
     plan = item.stash.get(PLAN, None)
     gpu = ["--config=gpu"] if plan and _backends.uses_gpus(plan.spec.backend) else []
     extra = [f"--test_arg={argument}" for argument in arguments]
-    return ["bazel", "test", *gpu, target, f"--test_filter={item.nodeid}", *extra]
+    only = [] if options.program else [f"--test_filter={item.nodeid}"]
+    return ["bazel", "test", *gpu, target, *only, *extra]
 
 
 def _own_settings(item: pytest.Item, options: Options) -> Iterator[str]:
     """Each option of disttest that was given, as `name` or `name=value`."""
     plan, implied = item.stash.get(PLAN, None), dict(options.from_variables)
+    implied |= item.stash.get(NARROWED, {})
     for option in OPTIONS:
         value = implied.get(option.name, item.config.getoption(PLUGIN_PREFIX + option.name))
         if value is None or option.name in _OWN_LEFT_OUT:

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import time
 from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 import pytest
@@ -22,6 +23,7 @@ from disttest._diagnosis import failures, hangs
 from disttest._evidence import wording
 from disttest._evidence.records import RankRecord
 from disttest._evidence.rows import Row
+from disttest._gang.gang import StartedJobs
 from disttest._gang.interrupts import INTERRUPTS, Interrupts
 from disttest._gang.pool import Pool
 from disttest._gang.spec import GangSpec
@@ -46,7 +48,7 @@ class Runner:
         self._options = options
         self._first_spec = first_spec
         self._interrupts = config.stash.setdefault(INTERRUPTS, Interrupts())
-        self._pool = Pool(config, options, self._interrupts, self._notify_stuck)
+        self._pool = Pool(config, options, self._interrupts, self._notify_stuck, self._watch_jobs)
         preparation = Preparation(self._pool, options, children, collection_variables)
         self._attempts = Attempts(self._pool, preparation, options)
         self._reporter = Reporter(config, options)
@@ -117,12 +119,10 @@ class Runner:
         for verdict in self._pool.stray_failures:
             self._reporter.report_stray(verdict)
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
-        with contextlib.suppress(OSError):  # Each failure has said that its logs were not saved.
-            self._reporter.artifacts.write_page()
+        self._reporter.write_page()
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if page := self._reporter.artifacts.page_path:
-            terminalreporter.write_line(f"disttest: report in {self._reporter.shown(page)}")
+        self._reporter.name_page(terminalreporter)
 
     def _is_torch_case(self, item: pytest.Item) -> bool:
         case = getattr(item, "cls", None)
@@ -188,6 +188,11 @@ class Runner:
             )
         elif stopper is not None:
             item.session.shouldstop = f"{wording.ranks(stopper.ranks)} ended the run"
+
+    def _watch_jobs(self, folder: Path) -> StartedJobs:
+        from disttest._attach.jobs import Jobs
+
+        return Jobs(folder, self._options.seed, None, self._notify_stuck)
 
     def _notify_stuck(self, records: Sequence[RankRecord], rows: Sequence[Row]) -> None:
         self._reporter.notify_stuck(self._running, records, rows)

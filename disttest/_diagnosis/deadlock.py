@@ -9,6 +9,7 @@ from disttest._evidence.evidence import Evidence
 from disttest._evidence.records import RankRecord, RankState, Rules
 from disttest._evidence.waits import Wait, Waits
 from disttest._protocol.events import SHORT_TIMEOUT, Activity, ProbeReply, ThreadView
+from disttest._trace.calls import Family
 
 # All ranks must be seen to stand still together for this long.
 LEAST_STANDSTILL = 0.2
@@ -25,7 +26,9 @@ def is_deadlock(evidence: Evidence) -> bool:
     pairs = _unchanged_replies(records)
     if not pairs or not waits.by_rank():
         return False
-    gone = {record.rank for record in records if record.gone}
+    # One that has only gone on to another job may have kept its connections.
+    gone = {r.rank for r in records if r.gone and not (r.finished and r.finished.left_group)}
+    finished = {r.rank for r in records if r.finished}
     may_be_working = False
     for record, _, reply in pairs:
         for thread, wait in _threads_in_play(record, reply, waits):
@@ -33,9 +36,14 @@ def is_deadlock(evidence: Evidence) -> bool:
                 return False
             if reply.limit_of(wait.call, thread) < _longest_expected(rules):
                 return False
-            # Unlike a wait on a stream, one on the host ends when a peer dies.
-            if not wait.call.rules.on_stream and gone.intersection(wait.absent):
-                return False
+            # Unlike a wait on a stream, one on the host ends when a neighbour in the call dies.
+            # One in the store goes on after a neighbour has finished.
+            is_in_store = wait.call.family in (Family.NEW_GROUP, Family.STORE)
+            ending = gone - finished if is_in_store else gone
+            if not wait.call.rules.on_stream and ending.intersection(wait.absent):
+                if not wait.given_up:
+                    return False
+                may_be_working = True
             may_be_working |= wait.may_be_working
     return not may_be_working or all(_load(before, now) < _IDLE_LOAD for _, before, now in pairs)
 
@@ -87,4 +95,6 @@ def _longest_expected(rules: Rules) -> float:
 
 
 def _load(before: ProbeReply, now: ProbeReply) -> float:
+    if before.wants_cpu and now.wants_cpu:
+        return 1.0
     return (now.cpu_seconds - before.cpu_seconds) / (now.time - before.time)

@@ -52,19 +52,33 @@ def lone_subtest_skips(records: Sequence[RankRecord]) -> Iterator[LoneSkip]:
             yield _lone_skip(skipped, frames.site(path, line), f"a subtest ({reason})", others)
 
 
-def misfired_faults(records: Sequence[RankRecord]) -> Iterator[Finding]:
+def misfired_faults(records: Sequence[RankRecord], has_next_phase: bool) -> Iterator[Finding]:
     # Ranks may plan the same fault from different lines.
     fired = {fault[:4] for record in records for fault in record.fired}
     planned = {fault[:4]: fault for record in records for fault in record.planned}
+    killer = next((record for record in records if record.ends_job), None)
     for fault in (fault for key, fault in planned.items() if key not in fired):
+        if killer and fault.kind is events.FaultKind.KILL_JOB:
+            continue  # It died with the others.
         why = "the rank did not make that call itself"
         if any(own[:4] == fault[:4] for own in records[fault.rank].planned):
             why = f"the rank never came to collective {fault.at_collective}"
         summary = f"faults.{fault.kind.value} never struck: {why}"
         yield Finding("MissedFault", (fault.rank,), fault.site, summary)
-    if all(record.struck_on_purpose for record in records):
-        everyone = tuple(record.rank for record in records)
-        yield Finding("NoSurvivor", everyone, None, "faults struck every rank, so none could pass")
+    if killer is None and all(record.struck_on_purpose for record in records):
+        yield _no_survivor(records, None, "faults struck every rank, so none could pass")
+    elif killer is not None and not has_next_phase:
+        summary = "faults.kill_job ended the test's last phase, so no rank could pass"
+        yield _no_survivor(records, killer.fired[-1].site, summary)
+
+
+def _no_survivor(records: Sequence[RankRecord], site: Site | None, summary: str) -> Finding:
+    remedy = (
+        "To kill the job and go on, mark the test distributed(phases=[2, 2]), and call "
+        "faults.kill_job() while world.phase is 0"
+    )
+    everyone = tuple(record.rank for record in records)
+    return Finding("NoSurvivor", everyone, site, summary, advice=(remedy,))
 
 
 def collection_difference(

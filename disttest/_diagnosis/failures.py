@@ -36,6 +36,10 @@ class Died(Finding):
     """The end of a rank's process, by a signal or an exit."""
 
 
+class LeftEarly(Finding):
+    """A rank that finished, and closed its connections, without a call that the others made."""
+
+
 class HostLost(Finding):
     """The death of a host, or of the way to it. It ends the run."""
 
@@ -176,7 +180,7 @@ def _died(dead: list[RankRecord], code: int, activity: str, calls: Sequence[Issu
     if not details and calls:
         last = calls[-1].call
         details = [f"Its last operation was {wording.operation(last)}{wording.at(last.site)}."]
-    if code == -signal.SIGKILL:
+    if code in (-signal.SIGKILL, processes.UNKNOWN_SIGNAL):
         details.append("If nothing else sent SIGKILL, the machine ran out of memory.")
     return Died(
         type(error).__name__,

@@ -14,6 +14,7 @@ from disttest._evidence.evidence import Evidence
 from disttest._evidence.finding import Finding
 from disttest._evidence.records import Deadlocked, Halt, Interrupted, RankRecord
 from disttest._evidence.rows import Row
+from disttest._evidence.waits import Wait
 from disttest._protocol.events import Activity, Origin, ThreadView
 from disttest._trace.calls import Family
 from disttest._trace.matching import IssuedCall
@@ -72,6 +73,9 @@ def halted(halt: Halt, evidence: Evidence) -> Hang:
     for rank, wait in waiting.items():
         if wait.dropped and not busy:
             return _dropped_handle(wait.dropped, next(row for row in rows if rank in row.ranks))
+        dead = [each for each in wait.absent if records[each].death]
+        if dead and wait.given_up and not (busy or failed):
+            return _left_waiting(next(row for row in rows if rank in row.ranks), wait, dead)
     if isinstance(halt, Deadlocked):
         return Hang(
             "Deadlock",
@@ -143,6 +147,19 @@ def _dropped_handle(dropped: IssuedCall, waiting: Row) -> Hang:
         (dropped.rank,),
         in_communication=True,
         advice=(f"Keep every handle that {name} returns, in a list if need be, and wait for each",),
+    )
+
+
+def _left_waiting(row: Row, wait: Wait, dead: Sequence[int]) -> Hang:
+    return Hang(
+        "Deadlock",
+        row.ranks,
+        row.site,
+        f"still waiting in {wording.operation(wait.call)}, which {wording.ranks(wait.given_up)} "
+        f"gave up when {wording.ranks(dead)} died; only a dead rank's neighbours get an error",
+        row.ranks,
+        in_communication=True,
+        advice=("Give the group a short timeout, or end all ranks with faults.kill_job",),
     )
 
 

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 
 from disttest import _checks, errors
 from disttest._checks._check import Effect
-from disttest._diagnosis import divergence, failures, hangs, out_of_step, xfail
+from disttest._diagnosis import divergence, failures, hangs, out_of_step, skipped_backward, xfail
 from disttest._diagnosis.verdict import Outcome, Verdict
+from disttest._evidence import advice, wording
 from disttest._evidence.evidence import Evidence
 from disttest._evidence.finding import NOT_CHECKED, Finding
 from disttest._evidence.records import Deadlocked, Interrupted
@@ -126,7 +127,9 @@ class _Judge:
         if self._all_skipped:
             self._causes = [cause for cause in missing if isinstance(cause, failures.NoResult)]
             return
-        self._causes = [*divergence.misfired_faults(records)]
+        self._causes = [*divergence.misfired_faults(records, self._rules.has_next_phase)]
+        if any(record.ends_job for record in records):
+            return  # The other ranks were killed where they waited.
         self._causes += (*divergence.lone_subtest_skips(records), *missing)
         self._causes += self._check(Effect.LEFT_OVER)
 
@@ -155,8 +158,9 @@ class _Judge:
             causes[:1] = _source_of_lost_connection(causes[0], evidence)
         if causes and (late := hangs.late_arrival(causes[0], evidence)):
             causes[0] = late
-        if causes and (parting := out_of_step.find(causes[0], evidence)):
-            causes[:1] = (parting, causes[0].as_consequence())
+        for search in (skipped_backward.find, out_of_step.find):
+            if causes and (parting := search(causes[0], evidence)):
+                causes[:1] = (parting, causes[0].as_consequence())
         # Nothing else in the step can be trusted then, since a part of it is not known.
         if lost := failures.lost_host(self._records, self._rules):
             raised = [each for each in causes if isinstance(each, failures.Exceptions)]
@@ -168,12 +172,20 @@ def _source_of_lost_connection(lost: Finding, evidence: Evidence) -> list[Findin
     left = tuple(
         each.rank
         for each in evidence.records
-        if each.finished and (each.gone or each.finished.left_group)
+        if each.finished and not each.raised and (each.gone or each.finished.left_group)
     )
     if not left:
         return [lost.as_consequence(False)]
     summary = "finished and left its group while others were still using it"
-    return [Finding("CommunicationError", left, None, summary, error=lost.error), lost]
+    missed = next((each for each in evidence.matching.incomplete if {*left} & {*each.absent}), None)
+    if missed is None:
+        return [Finding("CommunicationError", left, None, summary, error=lost.error), lost]
+    left, call = tuple(rank for rank in left if rank in missed.absent), missed.call
+    summary += f", and never came to the {wording.operation(call)}{wording.at(call.site)}"
+    facts = ("CommunicationError", left, None, summary)
+    rows = evidence.rows_of(missed)
+    early = failures.LeftEarly(*facts, advice=(advice.SAME_ORDER,), rows=rows, error=lost.error)
+    return [early, lost]
 
 
 def _comes_of_broken_gang(cause: Finding) -> bool:

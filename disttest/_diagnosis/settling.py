@@ -1,4 +1,4 @@
-"""After a rank has failed: which of the others are worth waiting for, and for how long."""
+"""After a rank has failed or ended the job: which others are worth waiting for, and how long."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class GracePeriod(enum.Enum):
 
 
 def is_in_trouble(records: Sequence[RankRecord], rules: Rules) -> bool:
-    return any(record.has_failed or rules.died_badly(record) for record in records)
+    return any(each.has_failed or rules.died_badly(each) or each.ends_job for each in records)
 
 
 def may_be_forgiven(records: Sequence[RankRecord], rules: Rules) -> bool:
@@ -45,6 +45,8 @@ def may_be_forgiven(records: Sequence[RankRecord], rules: Rules) -> bool:
 def patience(
     records: Sequence[RankRecord], waited_for: Sequence[RankRecord], rules: Rules
 ) -> GracePeriod:
+    if _is_only_ending_job(records, rules):
+        return GracePeriod.WHOLE
     if may_be_forgiven(records, rules):
         marks = [record.expects_failure for record in waited_for]
         is_covered = all(mark and mark.class_names is None for mark in marks)
@@ -63,8 +65,9 @@ def unsettled(
     """The ranks that may yet add to the verdict. Once it `is_late`, unseen waits do not."""
     waiting = waits.by_rank()
     stuck = {rank for rank, wait in waiting.items() if wait.hopeless}
-    if may_be_forgiven(records, rules):  # Then a knot of their own is news.
-        failed = {each.rank for each in records if each.has_failed or each.gone}
+    # Then a knot of their own is news.
+    if may_be_forgiven(records, rules) or _is_only_ending_job(records, rules):
+        failed = {each.rank for each in records if each.has_failed or each.gone or each.ends_job}
         settled = waits.held_up_by(failed)
     else:
         settled = stuck
@@ -78,6 +81,11 @@ def unsettled(
         for record in records
         if record.is_at_work and (record.failing or record.rank not in settled)
     ]
+
+
+def _is_only_ending_job(records: Sequence[RankRecord], rules: Rules) -> bool:
+    has_failed = any(each.has_failed or rules.died_badly(each) for each in records)
+    return not has_failed and any(each.ends_job for each in records)
 
 
 def _is_about_to_raise(wait: Wait, records: Sequence[RankRecord]) -> bool:

@@ -44,6 +44,13 @@ class Verdict:
     """Those of the causes that came in teardown, but cannot be put down to the first failure."""
     undecided: str | None = None
     """Why a dry run could not judge the test."""
+    starter: RankRecord | None = None
+    """That of the test which started these ranks itself. It has their output."""
+
+    @classmethod
+    def of(cls, cause: Finding, rules: Rules, records: Sequence[RankRecord] = ()) -> Verdict:
+        """A failure that does not lie in the ranks' calls."""
+        return cls(Outcome.FAILED, records or [RankRecord(0)], Matching(0, []), rules, [cause])
 
     @property
     def failed(self) -> bool:

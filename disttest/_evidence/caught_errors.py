@@ -23,6 +23,9 @@ class CaughtErrors:
             for record in (records if failed else ())
             if record.failing or any(each.origin is not Origin.OWN for each in record.raised)
         }
+        for record in records if failed else ():
+            if record.death and not record.struck_on_purpose:  # Its peers may be slow to raise.
+                uncaught.update(matching.calls[record.rank][-1:])
         self._caught = {matched for matched in failed if uncaught.isdisjoint(matched.parts)}
         # torch waits for what its C++ issues, so such a call is left unmatched only by an error.
         native = [each for each in matching.incomplete if is_over and each.call.waited_unseen]

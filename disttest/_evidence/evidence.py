@@ -12,7 +12,9 @@ from disttest._evidence.records import Halt, RankRecord, Rules
 from disttest._evidence.rows import Row, of_calls, of_ranks
 from disttest._evidence.waits import Waits
 from disttest._protocol import events
+from disttest._trace.file_conflicts import FileRace
 from disttest._trace.matching import MatchedCalls, Matching
+from disttest._trace.saves import SaveConflict
 
 _Event = TypeVar("_Event", bound=events.Observed)
 
@@ -25,6 +27,8 @@ class Evidence:
     matching: Matching
     rules: Rules
     halt: Halt | None = None
+    file_races: Sequence[FileRace] = ()
+    save_conflicts: Sequence[SaveConflict] = ()
 
     @functools.cached_property
     def waits(self) -> Waits:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from disttest import errors
 from disttest._evidence import wording
@@ -33,10 +34,16 @@ class Finding:
     rows: Sequence[Row] = ()
     """Replaces the table of where the ranks were at the end."""
     traceback: SerializedReport | None = None
+    has_details_first: bool = False
+    """They tell what led to the traceback."""
     error: errors.DistributedError | None = None
     """What it amounts to, for an xfail's `raises` and for a rerun decorator."""
     matched: MatchedCalls | None = None
     """The call that went wrong, if that may come of ranks that fell out of step earlier."""
+    figure: Callable[[], object] | None = None
+    """Gives the markup that the page shows in place of the calls."""
+    folder: Path | None = None
+    """Files that show it, which are moved to the logs."""
     time: float = 0.0
     is_consequence: bool = False
 
@@ -45,7 +52,8 @@ class Finding:
         nodes = wording.nodes(self.ranks, rules.nodes)
         who = f"{wording.ranks(self.ranks)}{f' on {nodes}' if nodes else ''}: "
         summary = self.summary.strip().partition("\n")[0][:_LONGEST_SUMMARY]
-        start = f"{'' if rules.single_process else who}{self.kind}{wording.at(self.site)}"
+        who = who if self.ranks and not rules.single_process else ""
+        start = f"{who}{self.kind}{wording.at(self.site)}"
         return f"{start}: {summary}" if summary else start
 
     def as_consequence(self, is_consequence: bool = True) -> Finding:

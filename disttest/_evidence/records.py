@@ -13,6 +13,7 @@ from disttest._protocol import events
 from disttest._protocol.events import FaultKind, Origin
 from disttest._protocol.places import Node
 from disttest._trace.matching import Aspect
+from disttest._trace.order import Event
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +64,7 @@ class RankRecord:
     planned: list[events.Fault] = dataclasses.field(default_factory=list)
     fired: list[events.Fault] = dataclasses.field(default_factory=list)
     observed: list[events.Observed] = dataclasses.field(default_factory=list)
+    marks: list[Event] = dataclasses.field(default_factory=list)
     drew_unseeded: bool = False
     is_undecided: bool = False
     """In a dry run, it is not known how it would go on."""
@@ -102,7 +104,12 @@ class RankRecord:
 
     @property
     def frozen_on_purpose(self) -> bool:
-        return any(fault.kind is FaultKind.FREEZE for fault in self.fired)
+        return self.ends_job or any(fault.kind is FaultKind.FREEZE for fault in self.fired)
+
+    @property
+    def ends_job(self) -> bool:
+        """It has come to `faults.kill_job`, and stands still until all ranks are killed."""
+        return any(fault.kind is FaultKind.KILL_JOB for fault in self.fired)
 
     @property
     def killed_on_purpose(self) -> bool:
@@ -159,6 +166,8 @@ class Rules:
     is_error: Callable[[Any], bool] | None = None
     """Tells the warnings that the user's warning filters make failures."""
     may_retry: bool = False
+    has_next_phase: bool = False
+    """Only then may `faults.kill_job` end the step."""
     ends_gang: bool = False
     gang_is_broken: bool = False
     """Then whatever goes wrong in a call of torch.distributed is no news."""

@@ -9,7 +9,7 @@ from disttest import _backends
 from disttest._evidence.records import RankRecord, Rules
 from disttest._protocol.events import LEAST_STALL, Activity, ProbeReply, ThreadView
 from disttest._trace import streams
-from disttest._trace.calls import Call, Family
+from disttest._trace.calls import NEW_GROUP_QUEUE, Call, Family
 from disttest._trace.matching import Aspect, IssuedCall, MatchedCalls, Matching
 
 # Small messages get through in spite of NCCL's rules, and a long kernel is no hang.
@@ -29,6 +29,8 @@ class Wait:
     """It may be able to end all the same, in which case the gang is not idle."""
     dropped: IssuedCall | None = None
     """The partner's call, which was cancelled when its handle went."""
+    given_up: tuple[int, ...] = ()
+    """The ranks on which the same call has raised."""
 
 
 class Waits:
@@ -80,7 +82,9 @@ class Waits:
         if thread.call is None:
             return None
         if thread.activity is Activity.CREATES_GROUP:
-            return _rendezvous_wait(thread.call, self._replies)
+            return self._recorded_wait(rank, thread.call) or _rendezvous_wait(
+                thread.call, self._replies
+            )
         if thread.activity is Activity.WAITS_FOR_KEYS:
             others = tuple(each.rank for each in self._records if each.rank != rank)
             may_come = thread.uncertain or any(each.has_helpers for each in self._replies.values())
@@ -98,6 +102,15 @@ class Waits:
             return self.of_thread(rank, reply.main)
         waits = filter(None, (self.of_thread(rank, thread) for thread in reply.others))
         return max(waits, key=lambda wait: wait.hopeless, default=None)
+
+    def _recorded_wait(self, rank: int, call: Call) -> Wait | None:
+        """That in a split, a shrink or a reconfiguration, for which the journals tell who came."""
+        if call.group is None or not call.group.name.startswith(NEW_GROUP_QUEUE):
+            return None
+        own = (each for each in reversed(self._matching.calls[rank]) if each.call == call)
+        found = next((self._matching.find(rank, each.position) for each in own), None)
+        absent = found[1].absent if found else ()
+        return Wait(call, absent, hopeless=bool(absent))
 
     def _native_wait(self, rank: int) -> Wait | None:
         calls = self._matching.calls[rank]
@@ -121,8 +134,7 @@ class Waits:
         is_worst_case = min(stalls, default=0) >= _STALL_THAT_PROVES_THE_WORST
 
         def can_meet(matched: MatchedCalls) -> bool:
-            is_apart = is_worst_case and len({part.call.batched for part in matched.parts}) > 1
-            is_apart &= matched.call.point_to_point
+            is_apart = is_worst_case and matched.is_on_two_communicators
             return not (matched.absent or is_apart or self._is_garbled(matched))
 
         return streams.StreamReplay(self._matching, _backends.NCCL, is_worst_case, can_meet)
@@ -147,7 +159,7 @@ class Waits:
             is_waited = launch.waited_at is not None or call.waited_unseen or call.is_functional
             return drains or (is_stalled and (is_waited or found in launch.parts))
 
-        stuck = [launch for launch in replay.launches[rank] if not launch.has_ended]
+        stuck = [each for each in replay.launches[rank] if each.is_kernel and not each.has_ended]
         if not (awaited := list(filter(is_awaited, stuck))):
             return None
         running = (each for each in (*awaited, *stuck) if each.has_started)
@@ -169,7 +181,8 @@ class Waits:
             or flows
             or (garbled and not self._rules.minds(matched.disagreement))
         )
-        return Wait(call, matched.absent, garbled or bool(matched.absent), may_work)
+        given_up = tuple(part.rank for part in matched.parts if part.failed_at is not None)
+        return Wait(call, matched.absent, garbled or bool(matched.absent), may_work, None, given_up)
 
     def _is_garbled(self, matched: MatchedCalls) -> bool:
         return matched.disagreement is Aspect.FAMILY or self._rules.minds(matched.disagreement)

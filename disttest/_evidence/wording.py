@@ -88,7 +88,8 @@ def operation(call: Call, peer: str | None = None) -> str:
 
 def call(which: Call) -> str:
     """Such as `batched recv(from 1) on #2 [0-1] at train.py:7`."""
-    on = "" if which.group is None or which.group.is_default else f" on {group(which.group)}"
+    is_plain = which.group is None or which.group.is_default or not group(which.group)
+    on = "" if is_plain else f" on {group(which.group)}"
     return f"{'batched ' * which.batched}{operation(which)}{on}{at(which.site)}"
 
 

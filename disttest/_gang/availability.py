@@ -89,6 +89,15 @@ def _unbuilt(backend: str) -> Unavailable | None:
             "backend in conftest.py, with torch.distributed.Backend.register_backend",
             is_unknown=True,
         )
+    kind = _backends.device_type(backend)
+    if kind not in ("cpu", "cuda") and not (
+        hasattr(torch, kind) and getattr(torch, kind).device_count()
+    ):
+        return Unavailable(
+            f"backend {backend} is for {kind} devices, and torch {torch.__version__} sees none. "
+            "Run on a machine that has one, or use the gloo backend",
+            is_infrastructure=True,
+        )
     if _backends.uses_gpus(backend) and not torch.backends.cuda.is_built():
         return Unavailable(
             f"backend {backend} needs CUDA, which is not built into torch {torch.__version__}. "

@@ -9,7 +9,7 @@ from disttest._diagnosis import deadlock
 from disttest._evidence import rows
 from disttest._evidence.evidence import Evidence
 from disttest._evidence.records import RankRecord, RankState, Rules
-from disttest._gang.member import Member
+from disttest._gang.member import WatchedRank
 from disttest._gang.step_records import StepRecords
 from disttest._trace.history import CallHistory
 
@@ -30,7 +30,7 @@ class DeadlockDetector:
 
     def __init__(
         self,
-        members: Sequence[Member],
+        members: Sequence[WatchedRank],
         history: CallHistory,
         step_records: StepRecords,
         rules: Rules,

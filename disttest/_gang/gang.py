@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from disttest import _backends, _checks
 from disttest._diagnosis.verdict import Verdict
-from disttest._evidence.records import Rules
+from disttest._evidence.records import Halt, Rules
 from disttest._gang.held_store import HeldStore
 from disttest._gang.local_ranks import HostRanks
 from disttest._gang.member import Member
@@ -28,6 +30,26 @@ END_TIMEOUT_IF_INTERRUPTED = 1.0
 LIVE_OUTPUT_INTERVAL = 0.05
 
 
+class StartedJobs(Protocol):
+    """The jobs that single_process tests start themselves."""
+
+    def preparation(self) -> Callable[..., None]: ...
+
+    def begin(self, rules: Rules) -> None: ...
+
+    def filenos(self) -> list[int | None]: ...
+
+    def advance(self) -> bool: ...
+
+    def end_stuck(self) -> None: ...
+
+    def stop(self, halt: Halt) -> None: ...
+
+    def conclude(self, starter: Verdict) -> Verdict: ...
+
+    def close(self) -> None: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class GangSettings:
     """What a gang is told beside its spec."""
@@ -40,6 +62,8 @@ class GangSettings:
     """Empty if there is only one."""
     unshared: str | None = None
     """Why the ranks cannot share a folder, if they cannot."""
+    replaces_backend: bool = False
+    jobs: StartedJobs | None = None
 
 
 class Gang:
@@ -69,7 +93,7 @@ class Gang:
         """None also while a step is under way, so that one which was cut short is not resumed."""
         self._has_fixtures = False
         self._holdings = contextlib.ExitStack()
-        for holding in filter(None, (store, *hosts)):
+        for holding in filter(None, (store, settings.jobs, *hosts)):
             self._holdings.callback(holding.close)
 
     @property
@@ -91,6 +115,8 @@ class Gang:
             observes=settings.observes,
             sanitizes=spec.sanitize,
             unshared=settings.unshared,
+            replaces_backend=settings.replaces_backend,
+            prepare=settings.jobs.preparation() if settings.jobs else None,
         )
         return self._run(start, Rules("start-up", max(settings.case_timeout, LEAST_START_TIMEOUT)))
 
@@ -143,7 +169,7 @@ class Gang:
         if self._has_fixtures:
             yield commands.TearDown(), rules("teardown")
         is_settled = self.health is not Health.BROKEN and not self._history.matching().incomplete
-        timeout = min(timeout, LEAST_START_TIMEOUT)
+        timeout = timeout if timeout == math.inf else min(timeout, LEAST_START_TIMEOUT)
         yield commands.Quit(is_settled), dataclasses.replace(rules("shutdown"), ends_by_exit=True)
 
     def _run(self, command: object, rules: Rules) -> Verdict:
@@ -151,19 +177,28 @@ class Gang:
             rules, single_process=self.spec.single_process, nodes=self._settings.nodes
         )
         self._last = None
-        step = Step(self._members, self._history, rules, self._context)
+        step, jobs = Step(self._members, self._history, rules, self._context), self._settings.jobs
+        if jobs is not None:
+            jobs.begin(rules)
         for member in self._members:
             member.send(command)
         step.advance()
         while step.stage is not Stage.DONE:
             for rank, event in self._events(step.longest_wait):
                 step.note(rank, event)
+            if jobs is not None and jobs.advance():
+                step.abandon()
             step.advance()
+            if jobs is not None and step.halt is not None:
+                jobs.stop(step.halt)  # Before their parent's death takes them along.
+            if jobs is not None and step.stage is Stage.UNWINDING:
+                jobs.end_stuck()
         for record, member in zip(step.records, self._members, strict=True):
             member.show_output(to_the_end=True)
             record.output = member.output()
             record.stack = member.stack() if record.gone and record.takes_part else ""
-        self._last = verdict = step.verdict()
+        self._last = own = step.verdict()
+        verdict = jobs.conclude(own) if jobs else own
         for record, member in zip(step.records, self._members, strict=True):
             record.log = member.log() if verdict.failed else None
         self.health = max(self.health, verdict.health)
@@ -177,7 +212,8 @@ class Gang:
             timeout = 0
         own = (source.fileno() for source in (*self._members, self._store) if source is not None)
         of_hosts = (fd for host in self._hosts for fd in host.filenos())
-        readable = descriptors.readable([*own, *of_hosts], timeout)
+        of_jobs = self._settings.jobs.filenos() if self._settings.jobs else ()
+        readable = descriptors.readable([*own, *of_hosts, *of_jobs], timeout)
         if self._store is not None and self._store.fileno() in readable:
             self._store.serve()
         for host in self._hosts:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from types import FunctionType, ModuleType
 
 import pytest
 
@@ -12,6 +11,8 @@ from disttest._platform import ownership, reachable_names
 from disttest._platform.imports import lookup
 from disttest._protocol.imports import LibraryImport
 
+# These bring in absl, which no holder keeps. Ranks need them if the controller did.
+_OWN_MODULES = ("disttest._testing.case", "disttest._testing.dist_case")
 _LAZY_MODULES = ("torch._dynamo",)
 # Code that uses any of these names makes torch import the modules above.
 _TRIGGERS = frozenset(
@@ -35,20 +36,14 @@ def lazy_imports(items: Iterable[pytest.Item]) -> tuple[str, ...]:
     """A guess from the names that the tests' code can reach. A wrong one only costs time."""
     seen: set[int] = set()
     names = (name for item in items for name in reachable_names.of_test(item, seen))
-    return _LAZY_MODULES if any(name in _TRIGGERS for name in names) else ()
+    torchs = _LAZY_MODULES if any(name in _TRIGGERS for name in names) else ()
+    return (*torchs, *(name for name in _OWN_MODULES if name in sys.modules))
 
 
 def libraries_in(items: Iterable[pytest.Item]) -> list[LibraryImport]:
     """Those that the tests' files have imported from, where no ImportRelay has seen it happen."""
     modules = filter(None, {getattr(item, "module", None): None for item in items})
-    names: dict[str, None] = {}
-    for module in modules:
-        for value in list(vars(module).values()):
-            if issubclass(type(value), ModuleType):
-                names[object.__getattribute__(value, "__name__")] = None
-            elif issubclass(type(value), type | FunctionType):
-                names[str(value.__module__)] = None
-    files = {name: lookup.file_of(sys.modules.get(name)) for name in names}
+    files = {name: lookup.file_of(sys.modules.get(name)) for name in lookup.imported_from(modules)}
     return [
         LibraryImport(name)
         for name, file in files.items()

@@ -16,11 +16,8 @@ from disttest._trace.history import JournalReader
 from disttest._zygote.client import Zygote
 
 
-class Member(Protocol):
-    """All that a gang and a step need of a rank. Nothing here supposes that it is on this host."""
-
-    @property
-    def pid(self) -> int: ...
+class WatchedRank(Protocol):
+    """All that the diagnosis needs of a rank, whoever has started it."""
 
     @property
     def is_alive(self) -> bool:
@@ -28,6 +25,16 @@ class Member(Protocol):
 
     @property
     def journal(self) -> JournalReader: ...
+
+    def probe(self, command: object) -> None:
+        """To its monitor, which reads at any time."""
+
+
+class Member(WatchedRank, Protocol):
+    """All that a gang and a step need of a rank. Nothing here supposes that it is on this host."""
+
+    @property
+    def pid(self) -> int: ...
 
     def fileno(self) -> int | None:
         """What becomes readable when it has sent something; None if nothing more can come."""
@@ -37,9 +44,6 @@ class Member(Protocol):
 
     def send(self, command: object) -> None:
         """To its main thread, which reads between steps."""
-
-    def probe(self, command: object) -> None:
-        """To its monitor, which reads at any time."""
 
     def lend_terminal(self) -> None: ...
 

@@ -12,6 +12,8 @@ _HEAD_BYTES = 8_000
 _TAIL_BYTES = 24_000
 _LARGEST_LOG = 16 * 2**20
 _LONGEST_LIVE_LINE = 1 << 16
+# A progress bar ends its lines with a carriage return alone.
+_LINE_END = re.compile(r"(?<=\n)|(?<=\r)(?=[^\n])")
 _GLOO_GREETING = re.compile(r"^\[Gloo\] Rank \d+ is connected to .*\n", re.M)
 
 
@@ -33,7 +35,7 @@ class RankOutput:
         while self._shown < end and (data := os.pread(self._fd, _LONGEST_LIVE_LINE, self._shown)):
             self._shown += len(data)
             text = _GLOO_GREETING.sub("", self._partial_line + self._decoder.decode(data))
-            *lines, self._partial_line = text.split("\n")
+            *lines, self._partial_line = _LINE_END.split(text)
             self._print(lines)
             if len(self._partial_line) >= _LONGEST_LIVE_LINE:
                 self._print_partial_line()
@@ -68,11 +70,11 @@ class RankOutput:
 
     def _print_partial_line(self) -> None:
         if self._partial_line:
-            self._print([self._partial_line])
+            self._print([f"{self._partial_line}\n"])
             self._partial_line = ""
 
     def _print(self, lines: list[str]) -> None:
-        text = "".join(f"{self._live_prefix}{line}\n" for line in lines)
+        text = "".join(f"{self._live_prefix}{line}" for line in lines)
         encoding = sys.stdout.encoding or "utf-8"
         sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()

@@ -19,7 +19,7 @@ from disttest._config.options import Options
 from disttest._diagnosis.verdict import Verdict
 from disttest._gang import availability
 from disttest._gang.deadlock_detector import Notify
-from disttest._gang.gang import Gang, GangSettings
+from disttest._gang.gang import Gang, GangSettings, StartedJobs
 from disttest._gang.held_store import HeldStore
 from disttest._gang.interrupts import Interrupts
 from disttest._gang.local_ranks import HostRanks, LocalRanks, RankOrders
@@ -65,17 +65,26 @@ class Pool:
     """The zygotes of a run, and its one live gang."""
 
     def __init__(
-        self, config: pytest.Config, options: Options, interrupts: Interrupts, notify_stuck: Notify
+        self,
+        config: pytest.Config,
+        options: Options,
+        interrupts: Interrupts,
+        notify_stuck: Notify,
+        watch_jobs: Callable[[Path], StartedJobs] | None = None,
     ) -> None:
+        """`watch_jobs` takes a name for a folder."""
         share_gpu = False if options.no_share_gpu else options.share_gpu or None
         self.backends = availability.Availability(share_gpu, options.join_job)
         self.cluster = config.stash.get(CLUSTER, None)
         self.gang: Gang | None = None
+        self.is_quiet = False
+        """Set while gangs only repeat a test whose output has been shown."""
         self.stray_failures: list[Verdict] = []
         """The failed ends of gangs that no test was there to be charged with."""
         self._config = config
         self._options = options
         self._interrupts = interrupts
+        self._watch_jobs = watch_jobs
         self.context = StepContext(
             monotonic, self._interruption, TerminalQueue(config), notify_stuck
         )
@@ -156,13 +165,16 @@ class Pool:
 
     def _settings(self, spec: GangSpec, cluster: OtherHosts | None) -> GangSettings:
         options = self._options
+        watch = self._watch_jobs if spec.single_process and not options.no_diagnosis else None
         return GangSettings(
             self.context,
             options.case_timeout,
             not options.no_diagnosis,
-            self.has_live_output,
+            self.has_live_output and not self.is_quiet,
             nodes=reported_nodes(spec.layout, cluster.names if cluster else ()),
             unshared=self._unshared if cluster else None,
+            replaces_backend=bool(options.program and options.backends),
+            jobs=watch(self.new_path("jobs")) if watch else None,
         )
 
     @functools.cached_property

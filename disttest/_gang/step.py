@@ -16,7 +16,6 @@ from disttest._diagnosis import settling
 from disttest._diagnosis.judge import judge
 from disttest._diagnosis.settling import GracePeriod
 from disttest._diagnosis.verdict import Verdict
-from disttest._evidence.evidence import Evidence
 from disttest._evidence.records import (
     Deadlocked,
     Halt,
@@ -98,12 +97,13 @@ class Step:
         self._history = history
         self._rules = rules
         self._context = context
-        self._step_records = StepRecords(members, rules)
+        self._step_records = StepRecords(members, history, rules)
         self._detector = DeadlockDetector(
             members, history, self._step_records, rules, context.notify_stuck
         )
         self.records = self._step_records.records
-        self._halt: Halt | None = None
+        self.halt: Halt | None = None
+        self._is_abandoned = False
         self._last_reading = context.clock()
         self._now = 0.0
         """The step's own time, which stands still under a debugger and under Ctrl-Z."""
@@ -122,9 +122,7 @@ class Step:
     def note(self, rank: int, event: object) -> None:
         self._read_clock()
         member = self._members[rank]
-        if isinstance(event, events.Described):
-            self._history.describe(rank, event.number, event.call)
-        elif isinstance(event, events.WantsTerminal):
+        if isinstance(event, events.WantsTerminal):
             self._context.terminal.request(member)
         elif isinstance(event, events.ReleasedTerminal | events.Exited | events.Lost):
             self._context.terminal.release(member)
@@ -137,14 +135,20 @@ class Step:
             self.stage, self._stage_began = stage, self._now
             self._enter(stage)
 
+    def abandon(self) -> None:
+        """Takes the ranks out of a step that has failed for a reason which they cannot see."""
+        self._is_abandoned = True
+
     def verdict(self) -> Verdict:
-        return judge(Evidence(self.records, self._history.matching(), self._rules, self._halt))
+        return judge(self._step_records.evidence(self.halt))
 
     def _next_stage(self) -> Stage | None:
         match self.stage:
             case Stage.RUNNING | Stage.SETTLING if reason := self._context.interruption():
                 return self._halt_with(Interrupted(reason))
             case Stage.RUNNING | Stage.SETTLING if any(record.lost for record in self.records):
+                return Stage.LAST_PROBE
+            case Stage.RUNNING | Stage.SETTLING if self._is_abandoned:
                 return Stage.LAST_PROBE
             case Stage.RUNNING | Stage.SETTLING if self._context.terminal.in_use:
                 return None
@@ -181,7 +185,7 @@ class Step:
                     self._members[record.rank].probe(commands.Cancel())
 
     def _halt_with(self, halt: Halt) -> Stage:
-        self._halt = halt
+        self.halt = halt
         return Stage.KILLING if isinstance(halt, Deadlocked) else Stage.LAST_PROBE
 
     def _while_running(self) -> Stage | None:
@@ -223,7 +227,7 @@ class Step:
         return None
 
     def _probe_for_the_last_time(self) -> None:
-        if isinstance(self._halt, Interrupted):
+        if isinstance(self.halt, Interrupted):
             self._excuse_stop_signals()
         reachable = self._detector.reachable()
         for record in reachable:
@@ -242,7 +246,7 @@ class Step:
             record.unresponsive = record.stopped_by_signal or record in silent
             if record.unresponsive:
                 record.reply = None
-        return Stage.KILLING if self._halt is None else Stage.DUMPING_STACKS
+        return Stage.KILLING if self.halt is None else Stage.DUMPING_STACKS
 
     def _excuse_stop_signals(self) -> None:
         """The signal that interrupted the controller went to its whole group."""
@@ -283,7 +287,7 @@ class Step:
         if self._time_in_stage <= TEARDOWN_LIMIT:
             return False
         is_waiting = record.reply_later is not None and record.reply_later.main.in_communication
-        is_forgivable = self._halt is None and settling.may_be_forgiven(self.records, self._rules)
+        is_forgivable = self.halt is None and settling.may_be_forgiven(self.records, self._rules)
         return is_waiting or not is_forgivable or self._now >= self._rules.deadline
 
     def _unfinished_survivors(self) -> list[RankRecord]:

@@ -7,9 +7,13 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from disttest._diagnosis.deadlock import LEAST_STANDSTILL
-from disttest._evidence.records import Death, RankRecord, Rules
-from disttest._gang.member import Member
+from disttest._evidence.evidence import Evidence
+from disttest._evidence.records import Death, Halt, RankRecord, Rules
+from disttest._gang.member import WatchedRank
 from disttest._protocol import commands, events
+from disttest._trace.files import FileOperation, Signal
+from disttest._trace.history import CallHistory
+from disttest._trace.saves import Saved
 
 # Across steps, since the reply to a probe may come after the step that sent it.
 _probe_numbers = itertools.count(1)
@@ -18,7 +22,7 @@ _probe_numbers = itertools.count(1)
 class StepRecords:
     """The records of one step, and the probes that are still to be answered."""
 
-    def __init__(self, members: Sequence[Member], rules: Rules) -> None:
+    def __init__(self, members: Sequence[WatchedRank], history: CallHistory, rules: Rules) -> None:
         self.records = [
             RankRecord(rank, takes_part=member.is_alive, gone=not member.is_alive)
             for rank, member in enumerate(members)
@@ -29,6 +33,7 @@ class StepRecords:
         self.unwinding: set[int] = set()
         self.unanswered: dict[int, int] = {}
         self._members = members
+        self._history = history
         self._rules = rules
         self._first_signs: dict[int, tuple[float, tuple[int, ...]]] = {}
 
@@ -41,7 +46,13 @@ class StepRecords:
 
     def note(self, rank: int, event: object, now: float) -> None:
         record = self.records[rank]
-        if isinstance(event, events.Exited):
+        if isinstance(event, events.Described):
+            self._history.describe(rank, event.number, event.call)
+        elif isinstance(event, FileOperation | Signal) and not self.is_closed:
+            self._history.files.note(rank, event)
+        elif isinstance(event, Saved):
+            self._history.saves.note(rank, event)
+        elif isinstance(event, events.Exited):
             self._note_exit(record, event.code, now)
         elif isinstance(event, events.Lost):
             record.gone, record.lost = True, event.reason
@@ -56,6 +67,14 @@ class StepRecords:
             self._note_later(record, event)
         else:
             self._note_in_time(record, event, now)
+
+    def evidence(self, halt: Halt | None) -> Evidence:
+        """For the verdict. It has the races and conflicts that no earlier verdict had."""
+        history, matching = self._history, self._history.matching()
+        races, conflicts = history.files.take_races(matching), history.saves.take_conflicts()
+        for mark in history.files.marks:
+            self.records[mark.rank].marks.append(mark)
+        return Evidence(self.records, matching, self._rules, halt, races, conflicts)
 
     def _note_exit(self, record: RankRecord, code: int, now: float) -> None:
         record.gone = True

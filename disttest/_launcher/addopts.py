@@ -10,6 +10,7 @@ from collections.abc import Generator
 
 import pytest
 
+from disttest._config.options import BadArgument
 from disttest._launcher import arguments
 from disttest._zygote import imports
 
@@ -24,7 +25,7 @@ def pytest_load_initial_conftests(
     source = f"the addopts of {early_config.inipath or '-o'}"
     try:
         translated = arguments.translate_addopts(args[:count], args[count:], source)
-    except arguments.BadArgument as error:
+    except BadArgument as error:
         raise pytest.UsageError(error) from None
     if translated != args[:count]:
         args[:count] = translated

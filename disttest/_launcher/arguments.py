@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import difflib
 import os
 import shlex
 from collections.abc import Sequence
 
 from disttest._config import process_context
 from disttest._config.bazel import BazelEnvironment
-from disttest._config.options import OPTIONS, PLUGIN_PREFIX
+from disttest._config.options import OPTIONS, PLUGIN_PREFIX, BadArgument
+from disttest._config.program import Program
 
+_RUN = "run"
 _ADDOPTS_VARIABLE = "PYTEST_ADDOPTS"
 _COMMAND_LINE_ONLY = ("watch", "join-job")
 # The command line adds to these lists of addopts, and replaces every other option.
 _CUMULATIVE = ("allow", "preload")
-
-
-class BadArgument(Exception):
-    """A mistake in the arguments, with what to write instead."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,13 +27,23 @@ class Arguments:
     for_pytest: list[str]
     preload: list[str]
     watch: bool
+    program: Program | None = None
+
+
+def asks_for_help(argv: Sequence[str]) -> bool:
+    """Not if the word is among the arguments of a script or a command."""
+    own = argv[1:2] if argv[:1] == [_RUN] else argv
+    return "-h" in own or "--help" in own
 
 
 def help_text() -> str:
+    from disttest._launcher.run.arguments import USAGE
+
     parser = argparse.ArgumentParser(
         prog="disttest",
-        usage="disttest [options] PATH... [pytest options] [--absl_flag=value]",
-        description="Runs each test on every rank of a torch.distributed process group.",
+        usage=f"disttest [options] PATH... [pytest options] [--absl_flag=value]\n       {USAGE}",
+        description="Runs each test on every rank of a torch.distributed process group. `run` "
+        "runs a script there in place of torchrun, or watches the ranks that a command starts.",
         epilog="Every other option goes to pytest: see pytest --help. Exit codes are pytest's.",
     )
     for option in OPTIONS:
@@ -46,14 +53,23 @@ def help_text() -> str:
 
 def translate(argv: Sequence[str], bazel: BazelEnvironment) -> Arguments:
     """Also translates PYTEST_ADDOPTS, in place."""
+    program, own = None, ["-p", process_context.LAUNCHER_PLUGIN, *_bazel_defaults(bazel)]
+    if argv[:1] == [_RUN]:
+        from disttest._launcher.run import arguments as of_run
+
+        argv, program = of_run.split(argv[1:])
+        own = [*(own if program.script else own[2:]), *of_run.for_pytest(program)]
+        if program.script:
+            os.environ.pop(_ADDOPTS_VARIABLE, None)
     given = _with_prefix(argv)
-    _translate_variable(given)
+    if program is None:
+        _refuse_late_run(given)
+        _translate_variable(given)
     lists = (each.partition("=")[2] for each in given if _option_name(each) == "preload")
     preload = [module for each in lists for module in each.split(",")]
     passed_on = [each for each in given if _option_name(each) != "watch"]  # Each run is ordinary.
     # The user's own arguments come later, and so win.
-    for_pytest = ["-p", process_context.LAUNCHER_PLUGIN, *_bazel_defaults(bazel), *passed_on]
-    return Arguments(for_pytest, preload, watch=passed_on != given)
+    return Arguments([*own, *passed_on], preload, passed_on != given, program)
 
 
 def translate_addopts(addopts: Sequence[str], later: Sequence[str], source: str) -> list[str]:
@@ -71,6 +87,12 @@ def translate_addopts(addopts: Sequence[str], later: Sequence[str], source: str)
                 "Move it to the command line"
             )
     return kept
+
+
+def _refuse_late_run(given: Sequence[str]) -> None:
+    first = next((each for each in given if not _option_name(each)), None)
+    if first == _RUN and not os.path.exists(_RUN):
+        raise BadArgument("`run` must come first: disttest run [options] SCRIPT")
 
 
 def _translate_variable(later: Sequence[str]) -> None:
@@ -115,13 +137,6 @@ def _option_name(argument: str) -> str:
     """The name of a translated option of ours, or "" for any other argument."""
     flag = argument.partition("=")[0]
     return flag.removeprefix(PLUGIN_PREFIX) if flag.startswith(PLUGIN_PREFIX) else ""
-
-
-def likely_meant(flag: str) -> str | None:
-    """The option of ours that an unknown one may be a misspelling of."""
-    name = flag.partition("=")[0].lower().replace("_", "-")
-    close = difflib.get_close_matches(name, [f"--{option.name}" for option in OPTIONS], 1, 0.8)
-    return next(iter(close), None)
 
 
 def _bazel_defaults(bazel: BazelEnvironment) -> list[str]:

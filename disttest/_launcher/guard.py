@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 
 from disttest._config.bazel import BazelEnvironment
-from disttest._config.options import PLUGIN_PREFIX
+from disttest._config.options import PLUGIN_PREFIX, BadArgument
 from disttest._hosts import membership
 from disttest._hosts.job import JobError
 from disttest._launcher import arguments
@@ -42,7 +42,7 @@ def run_interruptibly(
     except KeyboardInterrupt as interruption:
         signal.pthread_sigmask(signal.SIG_BLOCK, processes.STOP_SIGNALS)
         for_pytest: list[str] = []
-        with contextlib.suppress(arguments.BadArgument, ValueError):
+        with contextlib.suppress(BadArgument, ValueError):
             for_pytest = arguments.translate(argv, BazelEnvironment.read()).for_pytest
         _report(f"interrupted: {interruption}", for_pytest)
         return INTERRUPTED

@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 
 from disttest._config.bazel import BazelEnvironment
+from disttest._config.options import BadArgument
 from disttest._hosts import job_entry
 from disttest._launcher import arguments, guard, second_zygote
 from disttest._platform import infrastructure
@@ -22,14 +23,18 @@ USAGE_ERROR = 4
 def main(argv: Sequence[str] | None = None) -> int:
     started = time.monotonic()
     argv = sys.argv[1:] if argv is None else argv
-    if "-h" in argv or "--help" in argv:
+    if arguments.asks_for_help(argv):
         print(arguments.help_text(), end="")
         return 0
     try:
         bazel = BazelEnvironment.read()
         translated = arguments.translate(argv, bazel)
-    except (arguments.BadArgument, ValueError) as error:
+    except (BadArgument, ValueError) as error:
         return _refuse(error)
+    if translated.program and translated.program.script is None:
+        from disttest._launcher.run import command
+
+        return command.run(translated)
     if translated.watch:
         return _watch(translated, bazel)
     if (code := job_entry.early_exit_code(translated.for_pytest)) is not None:
@@ -47,7 +52,7 @@ def _watch(translated: arguments.Arguments, bazel: BazelEnvironment) -> int:
     try:
         supervisor.check(translated, bazel)
         return supervisor.Supervisor(translated, bazel).run()
-    except (arguments.BadArgument, infrastructure.InfrastructureFailure) as error:
+    except (BadArgument, infrastructure.InfrastructureFailure) as error:
         return _refuse(error)
 
 

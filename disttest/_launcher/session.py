@@ -14,9 +14,10 @@ import pytest
 
 from disttest import _plugin
 from disttest._config import absl_flags, process_context
+from disttest._config.options import likely_meant
 from disttest._gang.interrupts import INTERRUPTS
 from disttest._gang.pool import ABSL_FLAGS
-from disttest._launcher import arguments, guard
+from disttest._launcher import guard
 
 pytest_plugins = ["disttest._launcher.addopts", "disttest._launcher.file_names"]
 
@@ -53,7 +54,7 @@ def pytest_load_initial_conftests(
                 os.path.isdir(path) or path.endswith(".py")
             )
             if flag in flags and "=" not in flag and is_value and following not in flags:
-                if arguments.likely_meant(flag):
+                if likely_meant(flag):
                     raise _unknown([flag])
                 raise pytest.UsageError(
                     f"{following} is no test file or folder. If it is the value of the absl flag "
@@ -97,7 +98,7 @@ def _stop_if_interrupted(config: pytest.Config) -> None:
 
 
 def _unknown(flags: Sequence[str]) -> pytest.UsageError:
-    meant = ", ".join(filter(None, map(arguments.likely_meant, flags)))
+    meant = ", ".join(filter(None, map(likely_meant, flags)))
     return pytest.UsageError(
         f"unknown option {' '.join(flags)}: neither disttest, pytest nor an absl flag of the tests "
         f"has that name. {f'Did you mean {meant}?' if meant else 'See disttest --help'}"

@@ -64,6 +64,8 @@ def _routes(
     if family == Family.BROADCAST:
         return [args[0]] * size if rank == root else nothing, at_root(args[0])
     outputs, inputs = _listed(args[0]), _listed(args[1])
+    if "output_lists" in given:  # all_gather_coalesced has one for each member.
+        return [inputs] * size, outputs
     if family == Family.ALL_GATHER:
         return [inputs] * size, _shares(outputs, inputs, size)
     if family == Family.GATHER:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import pytest
@@ -18,27 +18,34 @@ import torch.distributed as dist
 from disttest import _backends
 from disttest._nccl_sim import collectives, refusals
 from disttest._nccl_sim.transfers import Handle
+from disttest._observer.handles import Handles
 from disttest._observer.interceptors import Invocation, Proceed
 from disttest._observer.memory import tensors_in
 from disttest._protocol.events import Observation
-from disttest._torch import gloo, groups, hooks, training
+from disttest._torch import gloo, groups, hooks, nccl, training
 from disttest._torch.dispatcher import Operator
 from disttest._torch.hook import Feature
-from disttest._trace.calls import Family
-from disttest._trace.journal import Entry, Journal
+from disttest._trace.calls import Call, Family
+from disttest._trace.journal import Entry
 
 __tracebackhide__ = True
 
 
 class _Communicator:
-    """The calls in flight on one of NCCL's queues, and when it was first used."""
+    """The calls in flight on one of NCCL's queues, and what it has been connected for."""
 
     def __init__(self) -> None:
         self.transfers: collections.deque[Handle] = collections.deque()
         self.collectives: collections.deque[tuple[Any, set[int]]] = collections.deque()
         """The handle of each, and the addresses of its storages."""
-        self.made_in_test: int | None = -1
-        """None if an import or a wide fixture made it, so that every test can rely on it."""
+        self._connected_in: dict[object, int | None] = {}
+        """The test, or None for an import or a wide fixture, on which every test can rely."""
+
+    def connect(self, purposes: Iterable[object], test: int | None) -> bool:
+        """Returns whether any of them is new."""
+        new = [each for each in purposes if self._connected_in.get(each, -1) not in (None, test)]
+        self._connected_in.update(dict.fromkeys(new, test))
+        return bool(new)
 
     def note_collective(self, work: Any, storages: set[int]) -> None:
         while self.collectives and self.collectives[0][0].is_completed():
@@ -64,8 +71,8 @@ class _Batch:
 class Simulation:
     """The last interceptor, and the pytest plugin that tells it which calls are a test's own."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, handles: Handles) -> None:
+        self._handles = handles
         self._communicators = weakref.WeakKeyDictionary[Any, dict[int | None, _Communicator]]()
         self._batches: dict[int, _Batch] = {}
         self._futures = weakref.WeakKeyDictionary[object, Any]()
@@ -78,7 +85,8 @@ class Simulation:
         """To be called before the observer wraps the same methods."""
         hooks.require(Feature.NCCL_SIM, Observation.CALLS, Observation.WAITS, Observation.BATCHES)
         dist.Backend.register_backend(_backends.NCCL_SIM.name, gloo.serial_backend, devices=["cpu"])
-        gloo.claim_coalescing(lambda each: _is_simulated((groups.owner_of(each) or [None])[0]))
+        gloo.add_features(lambda each: _is_simulated((groups.owner_of(each) or [None])[0]))
+        groups.around_making(_make_unbound)
         training.allow_bfloat16_hooks(_is_simulated)
         hooks.GET_FUTURE.wrap(self._get_future)
         hooks.START_BATCH.wrap(self._start_batch)
@@ -88,17 +96,21 @@ class Simulation:
         operator, call = invocation.operator, invocation.known.call
         if invocation.is_direct or not _is_simulated(invocation.group):
             return proceed(invocation)
-        rank = dist.get_rank() if call.group else invocation.group.rank()
+        member = invocation.group.rank()
+        rank = call.group.members[member] if call.group else member
         refusals.check(operator.name, call, invocation.args, rank)
         communicator = self._communicator(invocation.group, call.communicator.peer)
-        if communicator.made_in_test not in (None, self._test):
-            communicator.made_in_test = self._test
-            self._journal.append(Entry.CONNECTS, invocation.position or 0)
+        is_lazy = not call.variant.is_eager and call.communicator.peer is None
+        if is_lazy and communicator.connect(["itself"], self._test):
+            self._handles.journal.append(Entry.MAKES_COMMUNICATOR, invocation.position or 0)
+        if communicator.connect(_connections(call, rank), self._test):
+            self._handles.journal.append(Entry.CONNECTS, invocation.position or 0)
         if call.point_to_point:
             return self._transfer(proceed, invocation, communicator, to_self=call.peer == rank)
         if not collectives.is_the_same_on_gloo(call):
             invocation.backend = functools.partial(self._staged, invocation, operator, communicator)
         result = proceed(invocation)
+        del invocation.backend  # It may refer to the invocation, and so keep the tensors alive.
         work: Any = invocation.work_of(result)
         if call.batched:
             self._batches[threading.get_ident()].works.append(work)
@@ -191,7 +203,7 @@ class Simulation:
             batch.works.append(work)
             return result
         invocation.work_of = lambda _: work  # The recorder follows gloo's own, inside the handle.
-        return Handle([work], communicator.transfers).boxed()
+        return Handle([work], tensors, communicator.transfers, self._handles).boxed()
 
     def _start_batch(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def start(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> None:
@@ -211,9 +223,40 @@ class Simulation:
             for sent, buffer in zip(*batch.to_self.values(), strict=False):
                 if (sent.dtype, len(sent)) == (buffer.dtype, len(buffer)):
                     ctypes.memmove(buffer.data_ptr(), sent.data_ptr(), sent.nbytes)  # Unwatched.
-            return Handle(batch.works, self._communicator(group, None).transfers)
+            return Handle(batch.works, [], self._communicator(group, None).transfers, self._handles)
 
         return end
+
+
+def _connections(call: Call, rank: int) -> list[object]:
+    """Those that NCCL makes at their first use, while the host waits for the other side.
+
+    p2pTaskAppend in its enqueue.cc asks for one for each peer and direction, and ncclPrepareTasks
+    for those of collectives. ncclTransportP2pSetup in transport.cc makes them.
+    """
+    others = [each for each in call.group.members if each != rank] if call.group else []
+    if call.point_to_point:
+        return [(call.family, call.peer)] if call.peer != rank else []
+    # torch builds these three from sends and receives.
+    if call.family == Family.ALL_TO_ALL:
+        return list(itertools.product((Family.SEND, Family.RECV), others))
+    if call.family in (Family.GATHER, Family.SCATTER):
+        side = (
+            Family.SEND if (call.family == Family.SCATTER) == (rank == call.root) else Family.RECV
+        )
+        return [(side, each) for each in (others if rank == call.root else [call.root])]
+    return ["collectives"]
+
+
+def _make_unbound(original: Callable[..., Any], given: dict[str, Any]) -> Any:
+    """Takes a `device_id` for its effect on NCCL's rules alone. A new group inherits it."""
+    if not _backends.uses(str(given["backend"]), _backends.NCCL_SIM):
+        return original(**given)
+    is_bound = given.get("device_id") is not None or dist.group.WORLD in nccl.bound_in_simulation
+    group, _ = made = original(**{**given, "device_id": None})
+    if is_bound and isinstance(group, dist.ProcessGroup):
+        nccl.bound_in_simulation.add(group)
+    return made
 
 
 def _is_simulated(group: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import signal
 import threading
@@ -30,11 +31,13 @@ class DeviceWaits:
     def __init__(self) -> None:
         self.after_all: Callable[[], None] = lambda: None
         """Told when the program has waited for all the work on its GPU."""
-        self._main = threading.get_ident()
+        self._main: int | None = None
         self._codes: list[CodeType | None] = []
         self._asked_at: float | None = None
-        signal.signal(_SIGNAL, self._answer)
-        signal.siginterrupt(_SIGNAL, False)
+        with contextlib.suppress(ValueError):  # Ray may join a group outside the main thread.
+            signal.signal(_SIGNAL, self._answer)
+            signal.siginterrupt(_SIGNAL, False)
+            self._main = threading.get_ident()
 
     def install(self) -> None:
         if not self._codes:
@@ -47,7 +50,7 @@ class DeviceWaits:
 
     def main_stalled_for(self) -> float:
         """The seconds since the first call of this that the main thread has not answered."""
-        if not self._codes:
+        if not self._codes or self._main is None:
             return 0.0
         asked_at = self._asked_at
         if asked_at is None:

@@ -11,7 +11,18 @@ import torch.distributed as dist
 
 from disttest._torch.dispatcher import Operator, flat_tensors
 
-_RENAMED = {"barrier": "barrier", "send": "send", "recv_anysource": "recv_any_source_"}
+_RENAMED = {
+    "all_gather_single": "_allgather_base_",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced_",
+    "all_to_all_single": "alltoall_base_",
+    "allreduce_sparse": "allreduce_",
+    "barrier": "barrier",
+    "gather_single": "gather_into_tensor_",
+    "recv_anysource": "recv_any_source_",
+    "reduce_scatter_single": "_reduce_scatter_base_",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced_",
+    "send": "send",
+}
 _NUMBERS = ("root_rank", "dst", "src", "tag")
 
 

@@ -10,21 +10,24 @@ from typing import Any
 import torch.distributed as dist
 
 from disttest._observer.call_table import CallTable
+from disttest._observer.handles import Handles
+from disttest._observer.regrouping import Regrouping
 from disttest._platform import frames
+from disttest._protocol import commands
 from disttest._torch import groups, hooks
 from disttest._trace.calls import NEW_GROUP_QUEUE, Call, Family, Group
-from disttest._trace.journal import Entry, Journal
+from disttest._trace.journal import Entry
 
 
 class GroupCreation:
     """The recorder of each new_group, since torch tells groups apart only by their order."""
 
-    def __init__(self, call_table: CallTable, journal: Journal, size: int) -> None:
+    def __init__(self, call_table: CallTable, handles: Handles, order: commands.Fork) -> None:
         self.divert: Callable[[tuple[int, ...], int, FrameType | None], None] | None = None
         """Takes each list of ranks, the count of default groups and the caller, if it is set."""
         self._call_table = call_table
-        self._journal = journal
-        self._size = size
+        self._journal = handles.journal
+        self._regrouping = Regrouping(call_table, handles, order)
         self._worlds = 0
 
     def install(self, is_active: Callable[[], bool]) -> None:
@@ -41,16 +44,24 @@ class GroupCreation:
             return name_group
 
         hooks.GROUP_NAMING.wrap(wrap)
+        self._regrouping.install(lambda: is_active() and self.divert is None)
+
+    def start_over(self) -> None:
+        """For another job, whose members have had different numbers of default groups."""
+        self._worlds = 0
 
     def rendezvous_at(self, frame: FrameType) -> Call | None:
         """The group that a thread's innermost frame is waiting to connect."""
+        if call := self._regrouping.wait_at(frame):
+            return call
         if (creation := groups.being_made(frame)) is None:
             return None
-        name, members, size, timeout = creation
-        if not members and size != self._size:
+        name, listed, size, timeout, operation = creation
+        members = self._call_table.renumbered(listed) if listed else tuple(range(size))
+        _, world_size = self._call_table.place
+        if not members or (not listed and size != world_size):
             return None
-        group = Group(name, members or tuple(range(size)), "", is_default=not members)
-        operation = "new_group" if members else "init_process_group"
+        group = Group(name, members, "", is_default=not listed)
         places = list(frames.places_of(frame))
         chain = frames.chain(places)
         site = frames.site_in(chain)
@@ -63,6 +74,8 @@ class GroupCreation:
         elif world is not None and any(
             self._call_table.identify(world, each) for each in ("cpu", "cuda")
         ):
-            queue = Group(f"{NEW_GROUP_QUEUE} {self._worlds}", tuple(range(self._size)), "")
+            queue = Group(
+                f"{NEW_GROUP_QUEUE} {self._worlds}", self._call_table.members_of(world), ""
+            )
             call = Call("new_group", Family.NEW_GROUP, queue, listed=ranks)
             self._journal.append(Entry.ISSUED, self._call_table.enter(call, caller).number)

@@ -18,6 +18,8 @@ from disttest._trace.journal import SOURCE_BITS, Entry, Journal
 
 __tracebackhide__ = True
 
+_MOST_IN_FLIGHT = 16
+
 
 class Issued(NamedTuple):
     """A call that a handle or a future stands for."""
@@ -32,6 +34,8 @@ class _Callbacks(threading.local):
     """The calls whose futures' callbacks this thread is running."""
 
     running: tuple[Issued, ...] = ()
+    is_backends: bool = False
+    """nccl_sim is waiting in a thread of its own, which tells the program nothing."""
 
 
 @dataclasses.dataclass
@@ -68,11 +72,13 @@ class Handles:
         self._wait_codes = [row.wrap(self._wait) for row in (hooks.WORK_WAIT, *hooks.OTHER_WAITS)]
         for rows, wrap in (
             (hooks.STREAM_WAITS, self._wait_on_stream),
-            (hooks.POLLS, self._poll),
             (hooks.CALLBACKS, self._attach),
         ):
             for row in rows:
                 row.wrap(wrap)
+        work_poll, future_poll = hooks.POLLS
+        work_poll.wrap(functools.partial(self._poll, self._claim))
+        future_poll.wrap(functools.partial(self._poll, self._ended_with))
         hooks.GET_FUTURE.wrap(self._get_future)
         hooks.FUTURE_VALUE.wrap(self._value)
         hooks.COLLECT_ALL.wrap(self._collect_all)
@@ -92,6 +98,19 @@ class Handles:
     def follow_batch(self, work: object, last: Issued) -> None:
         """The calls of a batch have one handle, which stands here for the last of them."""
         self._calls[work] = (last,)
+
+    def follow_future(self, future: object, works: Sequence[object]) -> None:
+        """Has a future of nccl_sim's stand for the calls of those handles of gloo's."""
+        self._calls[future] = tuple(issued for work in works for issued in self._claim(work))
+
+    def note_end(self, works: Sequence[object], has_waited: bool) -> None:
+        """The program has learnt, from a handle of nccl_sim's, that their calls are over."""
+        for issued in (issued for work in works for issued in self._claim(work)):
+            self._note_wait(issued, None) if has_waited else self._note_poll(issued)
+
+    def in_flight(self) -> tuple[int, ...]:
+        """The positions of the newest asynchronous calls that the program has yet to wait for."""
+        return tuple(self._unwaited)[-_MOST_IN_FLIGHT:]
 
     def end_step(self) -> tuple[Call, ...]:
         """Returns the distinct asynchronous calls that nothing waited for."""
@@ -114,7 +133,7 @@ class Handles:
         if len(calls) == 1:
             return calls[0], _seconds(names["args"], names["kwargs"])
         # The first error among the calls ends the wait for all, so the shortest timeout counts.
-        pending = [each for each in calls if not self._is_done(each.future)]
+        pending = [each for each in calls if not (each.future and self._is_done(each.future))]
         of_groups = groups.timeouts()
         limits = [each.call.timeout for each in pending]
         limits += [of_groups.get(each.call.group.name) for each in pending if each.call.group]
@@ -166,6 +185,14 @@ class Handles:
             return tuple(each for each in calls if each.position not in inside)
         return calls if self.is_active else ()
 
+    def _ended_with(self, future: object) -> list[Issued]:
+        """The calls that are over once a future is done.
+
+        NCCL's is done as soon as the call is queued, and only its `wait` orders the stream: see
+        `collective` in torch's ProcessGroupNCCL.cpp, and getFuture in nccl2/WorkNCCL.cpp.
+        """
+        return [each for each in self._claim(future) if not each.call.rules.is_ordered]
+
     def _note_error(self, calls: Sequence[Issued]) -> None:
         for issued in calls:
             # The error of a derived future may be a callback's, or another call's.
@@ -176,7 +203,7 @@ class Handles:
     def _wait(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def wait(handle: object, *args: Any, **kwargs: Any) -> Any:
             calls = self._claim(handle)
-            for issued in calls:
+            for issued in () if self.callbacks.is_backends else calls:
                 self._note_wait(issued, _seconds(args, kwargs) if args or kwargs else None)
             try:
                 result = original(handle, *args, **kwargs)
@@ -206,11 +233,13 @@ class Handles:
             value = issued.position << SOURCE_BITS | group.members[source]
             self.journal.append(Entry.RECEIVED, value)
 
-    def _poll(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _poll(
+        self, ended: Callable[[object], Sequence[Issued]], original: Callable[..., Any]
+    ) -> Callable[..., Any]:
         self._is_done = original  # The future's is wrapped last.
 
         def poll(handle: object) -> Any:
-            for issued in self._claim(handle) if (is_done := original(handle)) else ():
+            for issued in ended(handle) if (is_done := original(handle)) else ():
                 self._note_poll(issued)
             return is_done
 
@@ -220,7 +249,7 @@ class Handles:
         self._value_of = original
 
         def value(future: object) -> Any:
-            for issued in self._claim(future):
+            for issued in self._ended_with(future):
                 self._note_poll(issued)
             try:
                 return original(future)

@@ -38,6 +38,17 @@ class Invocation:
 Proceed = Callable[[Invocation], Any]
 
 
+@dataclasses.dataclass
+class Listeners:
+    """What `disttest.measure` is told, in a process whose calls are recorded."""
+
+    are_told: bool = False
+    on_call: list[Callable[[Invocation], None]] = dataclasses.field(default_factory=list)
+
+
+listeners = Listeners()
+
+
 class Interceptor(Protocol):
     """A link of the chain. It may act before and after it calls `proceed`, or raise instead."""
 

@@ -57,15 +57,16 @@ class Region:
         return {"version": 3, "data": (self.start, True), **layout}
 
 
-def tensors_in(argument: object) -> Iterator[torch.Tensor]:
+def tensors_in(argument: object, with_meta: bool = False) -> Iterator[torch.Tensor]:
     """Those with memory of their own: in lists, and inside wrappers such as DTensor."""
     if type(argument) in PLAIN_TENSORS:
         tensor: Any = argument
-        if tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested):
+        is_dense = tensor.layout is torch.strided and not tensor.is_nested
+        if is_dense and (with_meta or not tensor.is_meta):
             yield tensor
     elif isinstance(argument, list | tuple):
         for each in argument:
-            yield from tensors_in(each)
+            yield from tensors_in(each, with_meta)
     elif isinstance(argument, torch.Tensor) and hasattr(argument, "__tensor_flatten__"):
         for name in argument.__tensor_flatten__()[0]:
-            yield from tensors_in(getattr(argument, name))
+            yield from tensors_in(getattr(argument, name), with_meta)

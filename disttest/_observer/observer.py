@@ -16,23 +16,26 @@ from typing import Any
 
 import torch.distributed as dist
 
-from disttest._observer import direct_calls, interceptors
+from disttest._observer import devices, direct_calls, interceptors
 from disttest._observer.batches import Batches
 from disttest._observer.call_table import UNKNOWN_GROUP, CallTable
 from disttest._observer.device_waits import DeviceWaits
+from disttest._observer.files.checkpoints import Checkpoints
+from disttest._observer.files.functions import Files
+from disttest._observer.files.log import FileLog
 from disttest._observer.fsdp_modules import FsdpModules
 from disttest._observer.group_creation import GroupCreation
 from disttest._observer.handles import Handles
 from disttest._observer.interceptors import Interceptor, Invocation, Proceed
 from disttest._observer.operators import Reader
 from disttest._observer.races import Races
-from disttest._observer.replicas import Replicas
 from disttest._observer.skew import Skew
 from disttest._observer.stores import Stores
+from disttest._observer.training.watchers import watch_training
 from disttest._platform import frames
 from disttest._protocol import commands, events
 from disttest._protocol.events import BlindSpot, Observation
-from disttest._torch import dispatcher, groups, hooks
+from disttest._torch import dispatcher, groups, hook, hooks
 from disttest._torch.dispatcher import Operator
 from disttest._trace.calls import Family
 from disttest._trace.journal import Entry, Journal
@@ -62,20 +65,25 @@ class Observer:
         self.handles = handles
         self.journal: Journal = handles.journal
         self.call_table = CallTable(describe, rank, size)
-        self.groups = GroupCreation(self.call_table, self.journal, size)
-        self.stores = Stores(order.scratch)
+        self.groups = GroupCreation(self.call_table, handles, order)
+        file_log = FileLog(handles, send)
+        self.stores = Stores(order.scratch, file_log)
         self.batches = Batches(self.call_table, handles, self.journal)
         self.device_waits = DeviceWaits()
         self.aborted: set[str] = set()
+        self.has_ended_a_group = False
         self._races = Races(rank, send, handles)
-        self._replicas = Replicas(send, self.call_table, self.journal)
+        self._training = watch_training(send, self.call_table, self.journal)
         self._fsdp = FsdpModules(self.call_table)
+        self._files = Files(file_log)
+        self._checkpoints = Checkpoints(self.call_table, lambda: file_log.is_on, send)
         self._skew = Skew(rank, size, order.seed)
         self._readers: dict[str, Reader] = {}
         self._blind_spots: dict[BlindSpot, None] = {}
+        self._tell_blind_spot: Callable[[BlindSpot], None] = lambda spot: None
         self._before_record: list[Interceptor] = []
         self._after_record: list[Interceptor] = []
-        self._is_installed = self._sees_data = self._sanitizes = False
+        self._is_installed = self._sees_data = self._sanitizes = self._sees_files = False
         self._tests = 0
         self.call_table.on_nccl_call = self._watch_nccl
         self.device_waits.after_all = self._races.complete_streams
@@ -88,6 +96,26 @@ class Observer:
         if link not in self._after_record:
             self._after_record.append(link)
             self._use(self._before_record)
+
+    def start_over(self, order: commands.Fork) -> None:
+        """For a process that joins another job, with an empty journal and perhaps another rank."""
+        rank, size = order.rank or 0, order.size
+        self.handles.end_step()
+        self.handles.is_active = True
+        self.call_table.start_over(rank, size)
+        self.groups.start_over()
+        self._races.rank = rank
+        self._tests = 0
+
+    def tell_blind_spots(self, tell: Callable[[BlindSpot], None]) -> None:
+        """Also tells of each as it arises, for a rank that may be killed before its result."""
+        self._tell_blind_spot = tell
+        hook.on_problem = self._tell_hooks_blind_spots
+        self._tell_hooks_blind_spots()
+
+    def on_training(self, tell: Callable[[], None]) -> None:
+        """Tells when a test begins to train, and so will have more to report at its end."""
+        self._training.on_start = tell
 
     def stay_out(self) -> None:
         self._races.uses.leave_new_threads()
@@ -109,8 +137,14 @@ class Observer:
         self._is_installed, self._sanitizes = True, sanitizes and moves_data
         # Without a way to see its end, every call would seem to be in flight.
         self._sees_data = moves_data and hooks.work(Observation.WAITS, Observation.TENSOR_USES)
+        interceptors.listeners.are_told = True
+        self._sees_files = moves_data
+        if moves_data:
+            self._training.install()
+            self._files.install()
+            self._checkpoints.install()
+            self.stores.watch_signals()
         if self._sanitizes:
-            self._replicas.install()
             self.handles.listeners.after_wait = self._skew.after
 
     @contextlib.contextmanager
@@ -119,14 +153,15 @@ class Observer:
         self._fsdp.begin_test(self._tests)
         lasting: list[Interceptor] = [interceptors.check_peer] if check_collectives else []
         links = [self._races.intercept] if check_collectives and self._sees_data else []
-        self._use([*lasting, *links, *[self._replicas.intercept] * self._sanitizes, *last])
+        self._use([*lasting, *links, *self._training.begin_test(check_collectives), *last])
+        if self._sees_files and check_collectives and self.call_table.place[1] > 1:
+            self._files.begin_test()
         if self._sanitizes:
-            self._replicas.begin_test(self._tests, check_collectives)
             self._skew.begin_test()
         try:
             yield
         finally:
-            for part in (self._skew, self._races, self._replicas):
+            for part in (self._skew, self._races, self._training, self._files):
                 part.end_test()
             self._use(lasting)
 
@@ -135,8 +170,8 @@ class Observer:
         if reports_blind_spots and self._is_installed:
             for group in groups.live():
                 self._note_if_python(group)
-            spots = (*hooks.blind_spots(), *self._blind_spots)
-            unused = () if self._sanitizes else (Observation.REPLICAS,)
+            spots = (*hooks.blind_spots(), *self._blind_spots, *self._training.take_blind_spots())
+            unused = () if self._training.is_installed else (Observation.REPLICAS, Observation.DATA)
             relevant = tuple(spot for spot in spots if spot.observation not in unused)
             result, self._blind_spots = dataclasses.replace(result, blind_spots=relevant), {}
         aborted, self.aborted = frozenset(self.aborted), set()
@@ -163,8 +198,10 @@ class Observer:
             has_waited = has_waited and "monitoredBarrier" in str(error)
             self.journal.append(Entry.FAILED if has_waited else Entry.REFUSED, position)
             raise
+        for listener in interceptors.listeners.on_call:
+            listener(invocation)
         if known.blind_spot:
-            self._blind_spots[known.blind_spot] = None
+            self._add_blind_spot(known.blind_spot)
         if known.tracks_work and result is not None and (work := invocation.work_of(result)):
             self.handles.follow(work, position, known)
         return result
@@ -215,7 +252,7 @@ class Observer:
                 return call()
             if (owner := groups.owner_of(backend)) is None:
                 if backend.size() > 1:
-                    self._note_blind_spot(*UNKNOWN_GROUP)
+                    self.note_blind_spot(*UNKNOWN_GROUP)
                 return call()
             known = error = None
             try:
@@ -233,21 +270,31 @@ class Observer:
     def _unread(self, result: Any, name: str, why: str | None) -> Any:
         """Passes on the result of a call that the backend has taken, but that is not recorded."""
         if why is not None:
-            self._note_blind_spot(f"a call of {name} could not be read ({why})", _NEWER_DISTTEST)
+            self.note_blind_spot(f"a call of {name} could not be read ({why})", _NEWER_DISTTEST)
         return result
 
-    def _note_blind_spot(self, reason: str, remedy: str) -> None:
+    def note_blind_spot(self, reason: str, remedy: str) -> None:
         site = frames.site_of(sys._getframe())
-        self._blind_spots[BlindSpot(Observation.CALLS, reason, remedy, site)] = None
+        self._add_blind_spot(BlindSpot(Observation.CALLS, reason, remedy, site))
+
+    def _add_blind_spot(self, spot: BlindSpot) -> None:
+        if spot not in self._blind_spots:
+            self._blind_spots[spot] = None
+            self._tell_blind_spot(spot)
+
+    def _tell_hooks_blind_spots(self) -> None:
+        for spot in hooks.blind_spots():
+            self._tell_blind_spot(spot)
 
     def _note_if_python(self, group: dist.ProcessGroup) -> None:
         if type(group) is not dist.ProcessGroup and self.call_table.obstacle(group, "cpu"):
             reason, remedy = _PYTHON_GROUP
-            self._note_blind_spot(reason.format(type(group).__name__), remedy)
+            self.note_blind_spot(reason.format(type(group).__name__), remedy)
 
     def _watch_nccl(self) -> None:
         self.device_waits.install()
         self.append(self.batches.intercept)
+        self.append(devices.intercept)
 
     def _abort(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def abort(target: Any, *args: Any, **kwargs: Any) -> Any:
@@ -260,6 +307,7 @@ class Observer:
 
     def _shutdown(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def shutdown(group: dist.ProcessGroup) -> Any:
+            self.has_ended_a_group = True
             self._note_if_python(group)
             self.call_table.note_destroyed(group)
             self.handles.let_go()

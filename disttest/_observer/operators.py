@@ -56,6 +56,7 @@ _MEANINGS = {
     "recv_": _Meaning("recv", Family.RECV, 0, 0),
     "recv_any_source_": _Meaning("recv", Family.RECV, 0, 0),
 }
+NAMES = sorted({each.operation for each in _MEANINGS.values()})
 _MIND_LAYOUTS = frozenset().union(*(each.ignores_strides for each in _backends.KNOWN.values()))
 
 
@@ -145,7 +146,7 @@ class Reader:
         is_minded = name in rules.ignores_strides and (
             rules.on_stream or self.first_tensor(args).is_cpu
         )
-        return layouts.describe(name, args, member, size) if is_minded else ()
+        return layouts.describe(name, call, args, member, size) if is_minded else ()
 
     def peer_in_group(self, args: tuple[Any, ...]) -> int | None:
         at = self._index.get("dst", self._index.get("src"))

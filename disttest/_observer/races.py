@@ -22,6 +22,7 @@ from disttest._trace.calls import Call, Family
 __tracebackhide__ = True
 
 _MOST_SIGNALLED = 64
+_FUNCTIONAL_WAITS = ("wait_tensor", "wait_tensors")
 _FAMILIAR_NAMES = {"_local_scalar_dense": "item", "_to_copy": "to"}
 
 
@@ -30,7 +31,7 @@ class Races:
 
     def __init__(self, rank: int, send: Callable[[object], None], handles: Handles) -> None:
         self.uses = TensorUses(lambda: bool(self._buffers), self._check_operator, self._check_read)
-        self._rank = rank
+        self.rank = rank
         self._send = send
         self._callbacks = handles.callbacks
         self._buffers = Buffers()
@@ -47,9 +48,7 @@ class Races:
             return proceed(invocation)
         call = known.call
         is_relevant = known.is_open_to_races or self._buffers
-        used = (
-            list(accesses.of_collective(call, invocation.args, self._rank)) if is_relevant else []
-        )
+        used = list(accesses.of_collective(call, invocation.args, self.rank)) if is_relevant else []
         for tensor, writes in used:
             self._check_call(call, tensor, writes)
         if invocation.is_direct:  # gloo would run the call in this thread's modes.
@@ -71,7 +70,7 @@ class Races:
         if self._is_in_use:
             self._buffers.forget(position)
             self._signalled.pop(position, None)
-            if call.family == Family.BARRIER or call.rules.is_ordered:
+            if call.family == Family.BARRIER or call.rules.is_ordered or not call.rules.is_known:
                 self._buffers.forget_all(lambda earlier: _ends_after(call, earlier), position)
             self.uses.pause()
 
@@ -123,7 +122,7 @@ class Races:
             argument = args[use.position] if use.position < len(args) else kwargs.get(use.name)
             for tensor in tensors_in(argument):
                 for buffer in buffers.touched_by(tensor, inputs_too=use.writes):
-                    if name == "wait_tensor":  # A functional wait ends a registered call too.
+                    if name in _FUNCTIONAL_WAITS:  # They end a registered call too.
                         buffers.forget(buffer.position)
                     elif use.reaches(
                         buffer.region, tensor, operator, args, kwargs
@@ -161,6 +160,8 @@ def _shows_end_of(issued: Issued, buffer: Buffer) -> bool:
 
 def _follows(call: Call, earlier: Call) -> bool:
     """Whether it starts only when the earlier one is over, as on one of NCCL's communicators."""
+    if not call.rules.is_known:  # It may keep that order, as NCCL does.
+        return call.group is not None and call.group == earlier.group
     is_queued = call.rules.on_stream or not (call.point_to_point or earlier.point_to_point)
     return call.rules.is_ordered and is_queued and call.communicator == earlier.communicator
 

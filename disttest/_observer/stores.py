@@ -1,18 +1,21 @@
-"""Watches waits for the keys of a store."""
+"""Watches waits for the keys of a store, and the order that stores give to ranks."""
 
 from __future__ import annotations
 
 import datetime
+import functools
 import itertools
 import os
 from collections.abc import Callable
 from pathlib import Path
+from time import monotonic_ns as now  # By name, or a test's mock would get the call.
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from disttest._config.environment import LOOPBACK
+from disttest._observer.files.log import FileLog
 from disttest._platform import frames, process_table
 from disttest._protocol import commands
 from disttest._protocol.places import ranks_by_node
@@ -20,6 +23,9 @@ from disttest._torch import groups, hooks
 from disttest._trace.calls import Call, Family
 
 __tracebackhide__ = True
+
+_GIVE = ("set", "multi_set", "append", "queue_push", "delete_key")
+_GIVE_AND_TAKE = ("add", "compare_set", "barrier")
 
 
 class StoreWait(NamedTuple):
@@ -35,7 +41,8 @@ class StoreWait(NamedTuple):
 class Stores:
     """The wrappers of a store's waiting methods. A probe reads their frames."""
 
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, log: FileLog) -> None:
+        self._log = log
         self._held: tuple[str, int | None] | None = None
         self._local_ranks: tuple[int, ...] = ()
         self._has_several_zygotes = False
@@ -44,14 +51,16 @@ class Stores:
         self._serials = itertools.count()
 
     def install(self) -> None:
-        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-            def method(store: object, *args: Any, **kwargs: Any) -> Any:
-                serial = next(self._serials)  # noqa: F841
-                return original(store, *args, **kwargs)
+        self._codes = [
+            row.wrap(functools.partial(self._use, row.name)) for row in hooks.STORE_WAITS
+        ]
 
-            return method
-
-        self._codes = [row.wrap(wrap) for row in hooks.STORE_WAITS]
+    def watch_signals(self) -> None:
+        """Wraps the other methods too, and the two ways in which ranks meet through a store."""
+        for row in (*hooks.STORE_READS, *hooks.STORE_WRITES):
+            row.wrap(functools.partial(self._use, row.name))
+        hooks.TCP_STORE.wrap(self._connect)
+        groups.around_making(self._make_group)
 
     def note_gang(self, start: commands.Start, order: commands.Fork) -> None:
         self._held = order.holder.variables.get("MASTER_ADDR", LOOPBACK), start.held_port
@@ -83,6 +92,40 @@ class Stores:
             chain=frames.chain(places),
         )
         return StoreWait(call, names["serial"], self._is_open(groups.innermost_store(store)))
+
+    def _use(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        def method(store: object, *args: Any, **kwargs: Any) -> Any:
+            serial, began = next(self._serials), now()  # noqa: F841
+            result = original(store, *args, **kwargs)
+            if self._log.is_on and (name != "check" or result):
+                self._note_signal(name, [*args, *kwargs.values()], began)
+            return result
+
+        return method
+
+    def _note_signal(self, name: str, given: list[Any], began: int) -> None:
+        first = next((each for each in given if isinstance(each, str | bytes | list | tuple)), ())
+        keys = [first] if isinstance(first, str | bytes) else first
+        # The same key has other prefixes in the stores that wrap this one.
+        names = [os.fsdecode(key).rpartition("/")[2] for key in keys]
+        gives = name in _GIVE or (name in _GIVE_AND_TAKE and (name, given[1:]) != ("add", [0]))
+        names += ["/count"] * (name in ("set", "num_keys"))
+        self._log.signal(names, began, gives, takes=name not in _GIVE)
+
+    def _connect(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def connect(store: object, *args: Any, **kwargs: Any) -> None:
+            began = now()
+            original(store, *args, **kwargs)
+            self._log.signal(["/connect"], began, gives=True, takes=True)
+
+        return connect
+
+    def _make_group(self, make: Callable[..., Any], given: dict[str, Any]) -> Any:
+        began = now()
+        group, _ = result = make(**given)
+        if self._log.is_on and isinstance(group, dist.ProcessGroup):
+            self._log.signal([f"/group {given['group_name']}"], began, gives=True, takes=True)
+        return result
 
     def _is_open(self, store: Any) -> bool:
         if isinstance(store, dist.HashStore):

@@ -74,7 +74,7 @@ class TensorUses:
         self._is_wanted = is_wanted
         self._on_read = on_read
         self._mode = EveryOperator(on_operator)
-        self._main = threading.get_ident()
+        self._main = threading.main_thread().ident
         self._thread = threading.local()
         self._readers: dict[Any, Any] = {}
         for method in (self._switch_on_in_main, self._follow_backward):
@@ -86,7 +86,8 @@ class TensorUses:
             self._mode.switch(True)
 
         in_each_new_thread(switch_on)
-        signal.signal(_SIGNAL, self._switch_on_in_main)
+        with contextlib.suppress(ValueError):  # Ray may join a group outside the main thread.
+            signal.signal(_SIGNAL, self._switch_on_in_main)
 
     def leave_new_threads(self) -> None:
         threading.setprofile(None)

@@ -35,6 +35,16 @@ def is_cleaner(pid: int) -> bool:
     return any(name in " ".join(command_line(pid)) for name in _CLEANERS)
 
 
+def cpu_seconds_below() -> float:
+    """What the living descendants of this process have used."""
+    return float(sum(_ask(pid, lambda it: sum(it.cpu_times()[:2]), 0) for pid in _descendants()))
+
+
+def is_any_runnable_below() -> bool:
+    """Whether a descendant of this process is running, or waits only for a CPU or the disk."""
+    return any(_status(pid) in ("running", "disk-sleep") for pid in _descendants())
+
+
 def command_line(pid: int) -> list[str]:
     return list(_ask(pid, lambda process: process.cmdline(), ()))
 
@@ -96,6 +106,11 @@ def sockets_of(pid: int, kind: str = "all") -> set[Any]:
 def any_listens_on(pids: Iterable[int], port: int) -> bool:
     sockets = (each for pid in pids for each in sockets_of(pid, "tcp"))
     return any(each.status == "LISTEN" and each.laddr.port == port for each in sockets)
+
+
+def _descendants() -> list[int]:
+    family = _ask(os.getpid(), lambda process: process.children(recursive=True), ())
+    return [each.pid for each in family]
 
 
 def _status(pid: int) -> str:

@@ -13,6 +13,8 @@ from collections.abc import Collection, Iterable, Iterator
 from disttest._platform import process_table
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+UNKNOWN_SIGNAL = -signal.NSIG
+"""The exit code of a process that is not our child, and that left no word of how it ended."""
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME, _PR_GET_NAME = 15, 16
 _PR_SET_CHILD_SUBREAPER = 36
@@ -71,6 +73,8 @@ def describe_exit(code: int) -> str:
     """The code is negative for a signal."""
     if code >= 0:
         return f"exited with code {code}"
+    if code == UNKNOWN_SIGNAL:
+        return "killed by a signal that left no trace, such as SIGKILL,"
     try:
         return f"killed by {signal.Signals(-code).name}"
     except ValueError:

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import pytest
-from _pytest import cacheprovider, debugging, fixtures, junitxml, python, runner, skipping
+from _pytest import cacheprovider, capture, debugging, fixtures, junitxml, python, runner, skipping
 from _pytest import logging as pytest_logging
 from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
 from _pytest.assertion.rewrite import AssertionRewritingHook
@@ -141,8 +141,9 @@ def post_mortem(excinfo: pytest.ExceptionInfo[BaseException]) -> None:
     debugging.post_mortem(debugging._postmortem_exc_or_tb(excinfo))
 
 
-def skip_reading_cache() -> None:
-    """Spares a rank reading the ids of all tests, for plugins that only the controller needs."""
+def take_early_shortcuts() -> None:
+    """Spares a rank the ids of all tests, and readline, which only the controller needs."""
+    vars(capture)["_readline_workaround"] = lambda: None
     for name in ("LFPlugin", "NFPlugin"):
         vars(cacheprovider)[name] = lambda config: object()
 

@@ -46,9 +46,13 @@ class Channel:
 
     def hang_up(self) -> None:
         """Closes the connection, even if a forked child holds this end too."""
+        self.shut_down()
+        self.close()
+
+    def shut_down(self) -> None:
+        """Ends the connection, and leaves the closing to the thread that reads it."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        self.close()
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
         """A dead peer is no error here: its parent reports the death, with the cause."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import signal
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -94,6 +95,10 @@ class Start:
     sanitizes: bool
     unshared: str | None = None
     """Why the ranks cannot share a folder, if they cannot."""
+    replaces_backend: bool = False
+    """`backend` takes the place of the one that a script asks for."""
+    prepare: Callable[[Any], None] | None = None
+    """Takes the pytest config, in the process that runs single_process tests."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +119,10 @@ class NodeKey(NamedTuple):
     nodeid: str
 
 
+TestContext = Callable[[int], AbstractContextManager[object]]
+"""Takes a rank's number, and gives a context manager for that rank to run a test in."""
+
+
 @dataclasses.dataclass(frozen=True)
 class RunTest:
     """The step that runs one test, with the set-up and teardown of its fixtures."""
@@ -126,6 +135,7 @@ class RunTest:
     xfail: Mapping[str, Any] | None
     """The arguments of a mark that a conftest put on this combination alone."""
     seed_per_rank: bool | None
+    contexts: tuple[TestContext, ...] = ()
 
 
 def nodes_folder_name(tmp_path: Path) -> str:

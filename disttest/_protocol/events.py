@@ -139,6 +139,7 @@ class FaultKind(enum.Enum):
     """What an injected fault does to its rank."""
 
     KILL = "kill"
+    KILL_JOB = "kill_job"
     FREEZE = "freeze"
     DELAY = "delay"
 
@@ -178,7 +179,12 @@ class Observation(enum.Enum):
     BATCHES = enum.auto()
     TENSOR_USES = enum.auto()
     REPLICAS = enum.auto()
+    """Models, optimizers and their steps."""
+    DATA = enum.auto()
+    """The batches of each DataLoader."""
     FSDP_MODULES = enum.auto()
+    FILES = enum.auto()
+    CHECKPOINTS = enum.auto()
 
 
 class BlindSpot(NamedTuple):
@@ -205,43 +211,6 @@ class Raced(Observed):
     writes: bool
     call: Call
     is_output: bool
-
-
-class ReplicaKey(NamedTuple):
-    """The name by which ranks know the same parameter."""
-
-    name: str
-    members: tuple[int, ...]
-    serial: tuple[int, int]
-    """The test in which it was first seen, and how many of that name had been by then."""
-
-
-class Digest(NamedTuple):
-    """The state of a replicated parameter after one of its steps."""
-
-    key: ReplicaKey
-    step: int | None
-    """None for its last state."""
-    value: bytes
-    has_stepped_alone: bool
-    """DDP was told not to synchronise before some step."""
-    has_own_hook: bool
-    """A comm hook of the user's decides what becomes of the gradients."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Stepped(Observed):
-    """The replicas after an optimizer's step, or at the end of their model."""
-
-    site: Site | None
-    digests: tuple[Digest, ...]
-    position: int
-    """The length of the rank's journal at that time."""
-
-
-@dataclasses.dataclass(frozen=True)
-class MayHaveAveraged(Observed):
-    """Word that a collective followed an unsynchronised step, as it does in local SGD."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -319,6 +288,8 @@ class ProbeReply:
     alarm: float | None = dataclasses.field(default=None, compare=False)
     """The seconds until a timer's signal, which may end any wait."""
     cpu_seconds: float = dataclasses.field(default=0.0, compare=False)
+    wants_cpu: bool = dataclasses.field(default=False, compare=False)
+    """Its main thread is not asleep. On a busy machine it may still get little time."""
     time: float = dataclasses.field(default=0.0, compare=False)
 
     def limit_of(self, call: Call, thread: ThreadView) -> float:

@@ -25,7 +25,7 @@ class Cancellation:
         self._main = threading.get_ident()
         signal.signal(_SIGNAL, self._handle)
 
-    def request(self) -> None:
+    def obey(self, command: object) -> None:
         signal.pthread_kill(self._main, _SIGNAL)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:

@@ -21,14 +21,14 @@ _LOST_PEER = re.compile(
     "|reached monitoredBarrier, but received errors"
 )
 _GLOO_SOURCE = re.compile(r"\[[^\]\s]*gloo/[^\]\s]+:\d+\]")
-_OBSERVER_FOLDER = os.path.join(os.path.dirname(_observer.__file__), "")
+_OBSERVER_FOLDER = os.path.dirname(_observer.__file__)  # Its subfolders make no calls.
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
 
 def is_communication(path: str) -> bool:
     """Whether C++ that is called from that file may be talking to other ranks."""
     is_torchs = source_files.is_distributed(path) or source_files.may_wait_natively(path)
-    return is_torchs or path.startswith(_OBSERVER_FOLDER)
+    return is_torchs or os.path.dirname(path) == _OBSERVER_FOLDER
 
 
 def origin_of(error: BaseException, depth: int = 0) -> Origin:
@@ -76,7 +76,7 @@ def _came_from_backend(error: BaseException) -> bool:
     if not (places := frames.places_of_exception(error)):
         return False
     path = places[0].path
-    if source_files.is_distributed(path) or path.startswith(_OBSERVER_FOLDER):
+    if source_files.is_distributed(path) or os.path.dirname(path) == _OBSERVER_FOLDER:
         return True
     if _was_raised_by_python(error):
         return False

@@ -54,5 +54,8 @@ class Injector:
             return
         self._before_death()
         processes.flush_output()
+        # Its connections stay open and its calls in flight end, so that no peer sees an error.
+        while fault.kind is FaultKind.KILL_JOB:
+            sleep(3600)
         while True:  # A frozen rank stays so, even if a shell resumes the whole job.
             kill(getpid(), signal.SIGKILL if fault.kind is FaultKind.KILL else signal.SIGSTOP)

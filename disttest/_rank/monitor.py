@@ -14,7 +14,7 @@ from types import FrameType
 
 from disttest._observer import interceptors
 from disttest._observer.observer import Observer
-from disttest._platform import frames
+from disttest._platform import frames, thread_states
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
 from disttest._protocol.events import Activity, ThreadView
@@ -33,20 +33,21 @@ class Monitor:
         observer: Observer,
         journal: Journal,
         send: Callable[[object], None],
-        cancel: Callable[[], None],
+        obey: Callable[[object], None],
     ) -> None:
+        """`obey` takes each command that is no probe."""
         self.in_step = False
         self._observer = observer
         self._journal = journal
         self._send = send
-        self._cancel = cancel
-        self._main = threading.get_ident()
-        self._own: int | None = None
+        self._obey = obey
+        self._main = threading.main_thread().ident or 0
         self._drains_gpu = False
 
-    def start(self, probe: Channel) -> None:
+    def start(self, probe: Channel, in_step: bool = False) -> None:
+        self.in_step = in_step
         # Not a threading.Thread, which a test that lists or joins its threads would find.
-        self._own = _thread.start_new_thread(self._answer, (probe,))
+        _thread.start_new_thread(self._answer, (probe,))
 
     @contextlib.contextmanager
     def draining_gpu(self) -> Iterator[None]:
@@ -57,10 +58,11 @@ class Monitor:
             self._drains_gpu = False
 
     def other_stacks(self) -> dict[int, FrameType]:
-        """The innermost frame of each thread but the main one and this."""
-        stacks = sys._current_frames()
+        """The innermost frame of each thread but the main one and the monitors."""
         return {
-            each: frame for each, frame in stacks.items() if each not in (self._main, self._own)
+            each: frame
+            for each, frame in sys._current_frames().items()
+            if each != self._main and list(frames.outward(frame))[-1].f_code is not _MONITOR_CODE
         }
 
     def has_other_threads(self) -> bool:
@@ -72,15 +74,17 @@ class Monitor:
 
     def _answer(self, probe: Channel) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        thread_states.name_this_thread(thread_states.MONITOR_NAME)
         while (command := probe.receive()) is not None:
             if not isinstance(command, commands.Probe):
-                self._cancel()
+                self._obey(command)
                 continue
             try:
                 reply = self._look()
             except Exception:  # A test's mock is in the way. This answer rules out a deadlock.
                 reply = events.ProbeReply(self._journal.length, others=(ThreadView(),))
             self._send(dataclasses.replace(reply, number=command.number))
+        probe.close()
 
     def _look(self) -> events.ProbeReply:
         length = self._journal.length
@@ -112,6 +116,7 @@ class Monitor:
             has_helpers=has_helpers,
             alarm=signal.getitimer(signal.ITIMER_REAL)[0] or None,
             cpu_seconds=sum(getrusage(RUSAGE_SELF)[:2]) - sum(getrusage(RUSAGE_THREAD)[:2]),
+            wants_cpu=thread_states.main_thread_runs(),
         )
 
     def _survey(self) -> tuple[tuple[ThreadView, ...], threads.Threads]:
@@ -157,3 +162,6 @@ class Monitor:
         if source_files.may_wait_natively(path):
             return replace(view, activity=Activity.WAITS_IN_TORCH)
         return view
+
+
+_MONITOR_CODE = Monitor._answer.__code__

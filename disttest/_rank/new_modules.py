@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import sys
 from collections.abc import Generator
 
@@ -38,11 +39,12 @@ class NewModules:
             seconds or INHERITED.seconds or INHERITED.unsuited
         ):
             return result
-        names = list(sys.modules)
-        new, self._reported = names[self._reported :], len(names)
+        # From the end: a fork copies each page that has a name which it reads.
+        count, self._reported = max(0, len(sys.modules) - self._reported), len(sys.modules)
+        new = list(itertools.islice(reversed(sys.modules), count))
         imports = Imports(
             # A module is listed after those that it imports, and may only work if it comes first.
-            torch_modules=tuple(name for name in reversed(new) if name.startswith("torch.")),
+            torch_modules=tuple(name for name in new if name.startswith("torch.")),
             seconds=dict(seconds),
             seconds_before_fork=dict(INHERITED.seconds),
             uses=dict(INHERITED.uses),

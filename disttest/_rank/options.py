@@ -53,7 +53,7 @@ class RankOptions:
         self._folder = order.files.folder
         self._chosen = order.pytest_options
         _neutralise(early_config.known_args_namespace)
-        pytest_private.skip_reading_cache()
+        pytest_private.take_early_shortcuts()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:

@@ -190,9 +190,7 @@ class Outcomes:
         if self._item is not None:
             longrepr = self._item.repr_failure(excinfo)
         else:
-            shown = excinfo.traceback.filter(
-                lambda entry: owner_of(str(entry.path)) is not Owner.HARNESS
-            )
+            shown = excinfo.traceback.filter(_is_worth_showing)
             excinfo.traceback = shown or excinfo.traceback
             longrepr = excinfo.getrepr(style="short" if style == "auto" else style)
         return pytest.TestReport("", ("", None, ""), {}, "failed", longrepr, "call")
@@ -224,3 +222,8 @@ class Outcomes:
 def _is_unexpected_success(excinfo: pytest.ExceptionInfo[BaseException]) -> bool:
     """Like a strict XPASS, that is for the whole gang to decide."""
     return any(entry.name == "addUnexpectedSuccess" for entry in excinfo.traceback)
+
+
+def _is_worth_showing(entry: Any) -> bool:
+    is_importing = entry.frame.f_globals.get("__package__") == "importlib"
+    return not is_importing and owner_of(str(entry.path)) is not Owner.HARNESS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import faulthandler
 import os
@@ -30,6 +31,8 @@ class RankEnvironment:
             ending.drop_inherited_exit_handlers()
         elif not order.holder.inherits_variables:
             os.environ.update(order.holder.variables)  # They name the running test.
+        if order.rank is not None:  # What a single_process test starts runs as it would without us.
+            _schedule_as_batch()
         _redirect_output(order.files)
         self._stack_file = os.open(order.files.stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self.record_last_stack()
@@ -55,6 +58,17 @@ class RankEnvironment:
         if not self._is_child:
             faulthandler.dump_traceback(self._stack_file)
         self._exit(status)
+
+
+def _schedule_as_batch() -> None:
+    """Keeps the rank's threads from preempting others when they wake. Their share of CPU stays.
+
+    gloo's socket thread spins while another thread has a connection's lock (`Pair::handleEvents`).
+    With few cores it has often just preempted that thread, and so spins for a whole time slice.
+    """
+    with contextlib.suppress(OSError):  # A sandbox may refuse, which costs only time.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _redirect_output(files: commands.RankFiles) -> None:

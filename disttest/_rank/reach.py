@@ -17,6 +17,7 @@ import torch
 from disttest._platform import frames
 from disttest._platform.code_names import names_in
 from disttest._platform.ownership import Owner, owner_of
+from disttest._platform.stand_ins import StandIn
 
 _MOST_OBJECTS = 30_000
 _PLAIN_VALUES = frozenset({str, bytes, int, float, bool, complex, type(None), CodeType})
@@ -61,7 +62,7 @@ class Reach:
 
     def _follow(self, thing: Any) -> None:
         kind = type(thing)  # Not isinstance, which would run a proxy's code.
-        if kind in _PLAIN_TENSORS or issubclass(kind, logging.Logger):
+        if kind in _PLAIN_TENSORS or kind is StandIn or issubclass(kind, logging.Logger):
             return
         if issubclass(kind, ModuleType):
             self._follow_module(vars(thing))

@@ -40,6 +40,7 @@ from disttest._rank.startup import RankStartup
 from disttest._rank.torch_cases import TorchCaseWorker
 from disttest._rank.world import RankWorld
 from disttest._torch import groups, hooks
+from disttest._torch.new_groups import NewGroups
 from disttest._trace.journal import Journal
 
 
@@ -84,18 +85,18 @@ class RankSession:
         self._peers = make_peers(order, link.send) if make_peers else None
         if self._peers is None:
             handles = Handles(Journal(startup.journal_fd))
-            self._observer = Observer(order, handles, link.send, link.send)
+            self.observer = Observer(order, handles, link.send, link.send)
         else:
             os.close(startup.journal_fd)
-            self._observer = self._peers.observer()
-        self._journal = journal = self._observer.journal
+            self.observer = self._peers.observer()
+        self._journal = journal = self.observer.journal
         debugger = Debugger(link, order.rank)
         self._injector = Injector(rank, link.send, self._save_coverage)
         self._seeds = Seeds(order.seed, rank, link.send)
         self._seeds.apply(order.seed_per_rank)
         self._files_that_drew: set[Path] = set()
-        cancel = Cancellation(link.send).request
-        self._monitor = Monitor(self._observer, journal, self._send_after_draws, cancel)
+        cancellation = Cancellation(link.send)
+        self._monitor = Monitor(self.observer, journal, self._send_after_draws, cancellation.obey)
         self._outcomes = Outcomes(config, link, journal, debugger, self._seeds.report)
         self._ending = Ending(self._outcomes.raised_at_the_end)
         self._leftovers = Leftovers(self._monitor.other_stacks)
@@ -107,6 +108,7 @@ class RankSession:
         self._last_item: pytest.Item | None = None
         self._new_modules = NewModules(order)
         self._quit: commands.Quit | None = None
+        self._has_started = self._has_failed_to_start = False
         self._gpu_has_failed = False
         self._simulation: Simulation | None = None
         self._monitor.start(startup.probe)
@@ -123,6 +125,7 @@ class RankSession:
     def leave(self, code: int) -> NoReturn:
         """pytest has ended, and now the rest of the process does."""
         self._process.end_if_child()
+        code = 0 if self._has_failed_to_start else code  # That has been reported.
         try:
             self._shut_down()
         except BaseException as error:
@@ -131,8 +134,22 @@ class RankSession:
             self._save_coverage()
             self._process.leave(code if self._quit else code or 1)
 
+    def failed_to_start(self, error: BaseException) -> None:
+        """Answers Start with the error of a conftest or plugin, in place of pytest's exit code."""
+        self._link.expect(commands.Start)
+        self._outcomes.raised(error, "call")
+        self._finish(events.Finished(), is_testing=False)
+        if isinstance(command := self._link.receive(), commands.Quit):
+            self._quit, self._has_failed_to_start = command, True
+
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        # Not pytest.xfail() and its like, with which tests that never ran would be excused.
+        if not self._has_started and isinstance(excinfo.value, Exception):
+            self.failed_to_start(excinfo.value)
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        self._has_started = True
         self._process.record_last_stack()  # pytest has pointed faulthandler at stderr.
         for adapter in other_plugins.adapters(session.config, self._order, self._outcomes):
             session.config.pluginmanager.register(adapter)
@@ -197,7 +214,7 @@ class RankSession:
                 self._run_test(command)
                 return self._look_for_leftovers()
             case commands.RunTorchCase():
-                with self._observer.during_test(command.check_collectives):
+                with self.observer.during_test(command.check_collectives):
                     return events.Finished(exit_code=self._torch_cases.run(command))
             case commands.TearDown() if self._last_item is not None:
                 pytest_private.tear_down(self._last_item, None)
@@ -210,26 +227,31 @@ class RankSession:
     def _start(self, start: commands.Start, config: pytest.Config) -> None:
         hooks.try_all()
         self._leftovers.install()
+        if start.prepare is not None:
+            start.prepare(config)
         if self._order.rank is None:
             return
         if self._peers is not None:  # It stands for them all, to whatever counts the ranks.
             start = dataclasses.replace(start, pids=(os.getpid(),) * self._order.size)
         self._world = RankWorld(self._order, start)
         if self._peers is not None:
-            self._group = self._peers.start(start, self._observer)
+            self._group = self._peers.start(start, self.observer)
             return
         if start.held_port is not None:
             groups.join_held_store(start.held_port)
-        self._observer.stores.note_gang(start, self._order)
+        self.observer.stores.note_gang(start, self._order)
         if is_simulated := _backends.uses(start.backend, _backends.NCCL_SIM):
-            self._simulation = simulation = Simulation(self._journal)
+            self._simulation = simulation = Simulation(self.observer.handles)
             simulation.install()
-            self._observer.append(simulation.intercept)
+            self.observer.append(simulation.intercept)
             config.pluginmanager.register(simulation)
         if start.observes or is_simulated:
-            self._observer.install(start.observes and start.sanitizes)
+            self.observer.install(start.observes and start.sanitizes)
         else:
-            self._observer.stay_out()
+            self.observer.stay_out()
+        if start.replaces_backend:
+            NewGroups(start.backend).install()
+            hooks.MAKE_GROUP.require()
         self._group = self._world.make_group()
 
     def _collect(self, command: commands.Collect, session: pytest.Session) -> events.Finished:
@@ -266,8 +288,11 @@ class RankSession:
             context.world = functools.cache(lambda: peers.watch(self._world.for_test(command)))
             context.inject = peers.refuse_fault
         try:
-            with self._observer.during_test(command.check_collectives, self._injector.intercept):
-                item.ihook.pytest_runtest_protocol(item=item, nextitem=successor)
+            with contextlib.ExitStack() as stack:
+                for each in command.contexts:
+                    stack.enter_context(each(self._order.rank or 0))
+                with self.observer.during_test(command.check_collectives, self._injector.intercept):
+                    item.ihook.pytest_runtest_protocol(item=item, nextitem=successor)
         finally:
             self._injector.end_test()
             context.world = context.inject = None
@@ -302,8 +327,9 @@ class RankSession:
         has_other_group = dist.group.WORLD is not expected
         is_broken = has_other_group and dist.group.WORLD is None
         health = Health.BROKEN if is_broken else Health.DIRTY if has_other_group else result.health
+        has_ended_own_group = dist.group.WORLD is None and self.observer.has_ended_a_group
         self._monitor.in_step = False
-        result = self._observer.added_to(result, reports_blind_spots=is_testing)
+        result = self.observer.added_to(result, reports_blind_spots=is_testing)
         self._send_after_draws(
             dataclasses.replace(
                 self._new_modules.added_to(result) if self._order.reports_imports else result,
@@ -311,7 +337,7 @@ class RankSession:
                 warnings=tuple(outcomes.warnings),
                 retries=tuple(outcomes.retries),
                 health=health,
-                left_group=has_other_group and expected is not None,
+                left_group=has_other_group if expected is not None else has_ended_own_group,
                 groups_made=dist.get_pg_count(),
                 other_threads=self._monitor.has_other_threads(),
             )

@@ -16,8 +16,9 @@ _HELPERS = (
     ("tqdm/_monitor.py", "run"),
     ("torch/utils/data/_utils/pin_memory.py", "_pin_memory_loop"),
     ("torch/_inductor/compile_worker/subproc_pool.py", "_read_thread"),
-    ("torch/testing/_internal/common_distributed.py", "_event_listener"),
 )
+# That of torch's test harness, which other projects have copied.
+_HARNESS_LISTENER = "MultiProcessTestCase._event_listener"
 _POOL_WORKER = ("concurrent/futures/thread.py", "_worker")
 
 
@@ -104,4 +105,7 @@ def _is_at(frame: FrameType, place: tuple[str, str]) -> bool:
 
 
 def is_helper(innermost: FrameType) -> bool:
-    return any(_is_at(frame, place) for frame in frames.outward(innermost) for place in _HELPERS)
+    return any(
+        frame.f_code.co_qualname == _HARNESS_LISTENER or any(_is_at(frame, at) for at in _HELPERS)
+        for frame in frames.outward(innermost)
+    )

@@ -29,9 +29,15 @@ class RankWorld:
         self._device = torch.device("cpu" if order.gpu is None else f"cuda:{order.gpu}")
         process_context.current.rank_pids = start.pids
         process_context.current.layout = order.place.layout
+        if start.replaces_backend:  # A script must choose its device, as under torchrun.
+            return
         if order.gpu is not None:
             torch.cuda.set_device(order.gpu)
             torch.cuda.init()
+        elif (kind := _backends.device_type(start.backend)) not in ("cpu", "cuda"):
+            module = torch.get_device_module(kind)
+            self._device = torch.device(kind, order.place.local_rank % module.device_count())
+            module.set_device(self._device)
 
     def make_group(self) -> dist.ProcessGroup | None:
         start, place = self._start, self._order.place

@@ -45,6 +45,8 @@ class Artifacts:
         logs = _folded_logs(verdict) if verdict.rules.is_dry_run else _logs(verdict)
         for file_name, log in logs:
             (folder / file_name).write_bytes(log)
+        for kept in filter(None, (cause.folder for cause in verdict.causes)):
+            shutil.move(kept, folder / kept.name)
         return folder
 
     def write_page(self) -> None:
@@ -65,7 +67,9 @@ class Artifacts:
 
 
 def _logs(verdict: Verdict) -> Iterator[tuple[str, bytes]]:
-    return ((f"rank-{record.rank}.log", _log(record)) for record in verdict.records)
+    if verdict.starter is not None and (log := _log(verdict.starter)):
+        yield "test.log", log
+    yield from ((f"rank-{record.rank}.log", _log(record)) for record in verdict.records)
 
 
 def _folded_logs(verdict: Verdict) -> Iterator[tuple[str, bytes]]:

@@ -8,17 +8,21 @@ from typing import Any
 
 import pytest
 
+from disttest import _checks
+from disttest._diagnosis import failures
 from disttest._diagnosis.verdict import Verdict
 from disttest._evidence import tables
-from disttest._evidence.finding import Finding
+from disttest._evidence.finding import NOT_CHECKED, Finding
 from disttest._platform import pytest_private
 
 _MOST_TRACEBACKS = 3
 _MOST_CONSEQUENCES = 8
+# A plugin's verdict and a missed exit code go by these names, though nothing was raised.
+_LIKE_EXCEPTIONS = ("AssertionError", "Failed")
 
 
 class Explanation:
-    """The text of one failure, from its first line to what to try."""
+    """The text of one failure, from its first line to its entry in the manual."""
 
     def __init__(self, config: pytest.Config, verdict: Verdict) -> None:
         self._config = config
@@ -40,6 +44,7 @@ class Explanation:
         self._add_list("Not checked:", [each.summary for each in verdict.not_checked])
         suggestions = first.error.recovery_suggestions() if first.error else ()
         self._add_list("What to try:", first.advice or suggestions)
+        self.add(["", _manual_line(first)])
 
     def add(self, lines: Sequence[str]) -> None:
         self._parts.append("\n".join(lines))
@@ -54,11 +59,24 @@ class Explanation:
             self.add(["", title, *(f"  - {entry}" for entry in entries)])
 
     def _add_evidence(self, cause: Finding) -> None:
+        if cause.details and cause.has_details_first:
+            self.add(["", *cause.details])
         if cause.traceback is not None:
             report = self._config.hook.pytest_report_from_serializable(
                 config=self._config, data=copy.deepcopy(cause.traceback)
             )
             is_traceback = hasattr(report.longrepr, "chain")
             self._parts.append(report.longrepr if is_traceback else f"\n{report.longrepr}")
-        if cause.details:
+        if cause.details and not cause.has_details_first:
             self.add(["", *cause.details])
+
+
+def _manual_line(cause: Finding) -> str:
+    """Names the entry for the cause, and the one thing in it that the report has not said."""
+    is_raised = isinstance(cause, failures.Exceptions) or cause.kind in _LIKE_EXCEPTIONS
+    entry = "exceptions" if is_raised else cause.kind.lower()
+    line = f"Manual: docs/findings.md#{entry} in disttest's repository"
+    if is_raised or isinstance(cause, failures.Died) or _checks.refusal_to_allow([cause.kind]):
+        return line
+    is_advised = cause.kind == NOT_CHECKED
+    return line if is_advised else f"{line}; if this is intended, use --allow {cause.kind}"

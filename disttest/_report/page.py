@@ -27,7 +27,7 @@ class _Cell(NamedTuple):
 
 
 @functools.cache
-def _macros() -> Any:
+def macros() -> Any:
     import jinja2
 
     source = Path(__file__).with_suffix(".html").read_text("utf-8")
@@ -35,7 +35,7 @@ def _macros() -> Any:
 
 
 def page(sections: Sequence[object]) -> str:
-    return str(_macros().page(sections)).replace("\0", "\\0")
+    return str(macros().page(sections)).replace("\0", "\\0")
 
 
 def section(nodeid: str, verdict: Verdict, report: str) -> object:
@@ -46,8 +46,13 @@ def section(nodeid: str, verdict: Verdict, report: str) -> object:
         for ranks in _folded(verdict, lambda record: record.output)
         if (output := verdict.records[ranks[0]].output)
     ]
-    timeline = None if verdict.rules.single_process else _timeline(verdict)
-    return _macros().section(nodeid, headline, rest.strip("\n"), timeline, outputs)
+    has_ranks = verdict.matching.calls and not verdict.rules.single_process
+    first = verdict.causes[0] if verdict.causes else None
+    figure = first.figure() if first and first.figure else None
+    # Lanes say nothing of ranks that all made the same calls and finished.
+    is_telling = verdict.rows or any(map(_is_apart, verdict.matching.matches))
+    timeline = _timeline(verdict) if has_ranks and is_telling and not figure else None
+    return macros().section(nodeid, headline, rest.strip("\n"), timeline, outputs, figure)
 
 
 def _is_apart(matched: MatchedCalls) -> bool:

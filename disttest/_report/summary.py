@@ -10,6 +10,10 @@ import pytest
 RETRIES_PROPERTY = "disttest_retries"
 SHARED_GPU_PROPERTY = "disttest_shared_gpu"
 ALLOWED_PROPERTY = "disttest_allowed"
+SAME_AS_ONE_RANK_PROPERTY = "disttest_same_as_one_rank"
+NOT_COMPARED_PROPERTY = "disttest_not_compared"
+RESUMED_PROPERTY = "disttest_resumed"
+NOT_RESUMED_PROPERTY = "disttest_not_resumed"
 IMPORTS_ATTRIBUTE = "disttest_imports"
 """On a report: by package, its seconds so far, and why it is not shared if it is not."""
 
@@ -20,10 +24,15 @@ _PACKAGES_NAMED = 3
 class Summary:
     """The plugin for those last lines. It reads only reports, and so works under xdist."""
 
-    def __init__(self) -> None:
+    def __init__(self, minds_imports: bool) -> None:
+        self._minds_imports = minds_imports
         self._retried: list[str] = []
         self._sharing: collections.Counter[object] = collections.Counter()
         self._allowed: collections.Counter[str] = collections.Counter()
+        self._same_as_one_rank = 0
+        self._not_compared: collections.Counter[object] = collections.Counter()
+        self._resumed: list[str] = []
+        self._not_resumed: collections.Counter[object] = collections.Counter()
         self._imports: dict[str, tuple[float, str]] = {}
         self._start = monotonic()
 
@@ -35,6 +44,14 @@ class Summary:
                 self._retried.append(f"RETRIED {report.nodeid} {value}")
             elif name == SHARED_GPU_PROPERTY:
                 self._sharing[value] += 1
+            elif name == SAME_AS_ONE_RANK_PROPERTY:
+                self._same_as_one_rank += 1
+            elif name == NOT_COMPARED_PROPERTY:
+                self._not_compared[value] += 1
+            elif name == RESUMED_PROPERTY:
+                self._resumed.append(f"disttest: {report.nodeid} was {value}")
+            elif name == NOT_RESUMED_PROPERTY:
+                self._not_resumed[value] += 1
             elif name == ALLOWED_PROPERTY:
                 self._allowed[str(value).partition(":")[0].removeprefix("allowed ")] += 1
 
@@ -47,7 +64,17 @@ class Summary:
             )
         if counts := ", ".join(f"{count} {kind}" for kind, count in self._allowed.items()):
             terminalreporter.write_line(f"disttest: allowed findings: {counts}", yellow=True)
-        for line in self._slow_imports():
+        if count := self._same_as_one_rank:
+            terminalreporter.write_line(f"disttest: the same as one rank: {count} of the tests")
+        for reason, count in self._not_compared.items():
+            line = f"disttest: not compared with one rank: {count} of the tests, since {reason}"
+            terminalreporter.write_line(line, yellow=True)
+        for line in self._resumed:
+            terminalreporter.write_line(line)
+        for reason, count in self._not_resumed.items():
+            line = f"disttest: not resumed: {count} of the tests, since {reason}"
+            terminalreporter.write_line(line, yellow=True)
+        for line in self._slow_imports() if self._minds_imports else ():
             terminalreporter.write_line(f"disttest: {line}")
 
     def _slow_imports(self) -> list[str]:

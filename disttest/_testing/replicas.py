@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from disttest._platform import tensors
+from disttest._platform import shards, tensors
+from disttest._platform.modules import unwrapped_modules
+from disttest._testing.plain_shards import PlainShards, left_out
+from disttest._torch import training
 
 __tracebackhide__ = True
 
-# The attributes in which DDP, torch.compile, checkpointing and FSDP keep the module that they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _TOLERANCES = {
     torch.float16: (1e-3, 1e-5),
     torch.bfloat16: (1.6e-2, 1e-5),
@@ -36,8 +37,8 @@ class _Summary(NamedTuple):
 def assert_replicas_equal(obj: object, group: dist.ProcessGroup | None = None) -> None:
     """A module, optimizer, tensor or nested container is exactly the same on all members.
 
-    A DTensor is compared along its replicated mesh dimensions only. Call it on every member: if it
-    fails, it fails on all of them alike.
+    A DTensor is compared along its replicated mesh dimensions only, and what DDP ignores is left
+    out. Call it on every member: if it fails, it fails on all of them alike.
     """
     if dist.get_world_size(group) < 0:
         return  # As with any collective, a rank outside the group has nothing to do.
@@ -61,8 +62,8 @@ def assert_matches_reference(
 ) -> None:
     """The parameters and gradients of a wrapped or sharded module equal those of the plain one.
 
-    The tolerances default to those of `torch.testing.assert_close`. Call it on every rank: if it
-    fails, it fails on all of them alike.
+    A plain tensor that is a shard is placed by its values. The tolerances default to those of
+    `torch.testing.assert_close`. Call it on every rank: if it fails, it fails on all of them alike.
     """
     for name, module in (("parallel", parallel), ("reference", reference)):
         if not isinstance(module, torch.nn.Module):
@@ -70,7 +71,7 @@ def assert_matches_reference(
     own, expected = dict(_weights(parallel, "")), dict(_weights(reference, ""))
     held = _exchange(set(own), None)
     sharded = _exchange({name for name, value in own.items() if tensors.is_dtensor(value)}, None)
-    problems = {}
+    problems, plain = {}, PlainShards()
     for name in dict.fromkeys([*expected, *own]):
         holders = _holders(own.get(name))
         if any(name in sharded[rank] for rank in holders) and not all(
@@ -80,9 +81,17 @@ def assert_matches_reference(
         elif name in own or _should_hold(name, own, held):
             mine = (_whole(own[name]),) if name in own else ()
             theirs = (_whole(expected[name]),) if name in expected else ()
+            theirs = (plain.cut(name, *mine, *theirs),) if mine and theirs else theirs
             if not (mine and theirs and _is_close(mine[0], theirs[0], rtol, atol)):
                 problems[name] = _difference(mine, theirs, "the reference", len(held))
     found = _exchange(problems, None)
+    slices = _exchange(plain.held, None)
+    for name in expected:
+        parts = {rank: each[name] for rank, each in slices.items() if name in each}
+        # A rank that has it, but not as a shard, has the whole or has failed already.
+        is_split = parts and all(rank in parts for rank in held if name in held[rank])
+        if is_split and (problem := left_out(parts.values())):
+            found = {rank: {name: problem} | each for rank, each in found.items()}
     for name in dict.fromkeys([*expected, *(name for each in found.values() for name in each)]):
         if ranks := [rank for rank, each in found.items() if name in each]:
             where = (
@@ -100,20 +109,15 @@ def _exchange(value: Any, group: dist.ProcessGroup | None) -> dict[int, Any]:
     return dict(gathered)
 
 
-def _modules(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, torch.nn.Module]]:
-    """With the names that they would have without any wrapper."""
-    yield prefix, module
-    for name, child in module.named_children():
-        is_wrapped = name in _WRAPPED or isinstance(module, DistributedDataParallel)
-        yield from _modules(child, prefix if is_wrapped else f"{prefix}{name}.")
-
-
-def _weights(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """All parameters, then all gradients."""
+def _weights(
+    module: torch.nn.Module, prefix: str, ignored: Collection[int] = ()
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """All parameters but those with the ignored ids, then their gradients."""
     parameters = [
         (path + name, parameter)
-        for path, each in _modules(module, prefix)
+        for path, each in unwrapped_modules(module, prefix)
         for name, parameter in each.named_parameters(recurse=False)
+        if id(parameter) not in ignored
     ]
     yield from ((f"parameter {name}", each) for name, each in parameters)
     yield from (
@@ -124,16 +128,18 @@ def _weights(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, torch.
 def _values_in(obj: object, path: str) -> Iterator[tuple[str, object]]:
     prefix = f"{path}." if path else ""
     if isinstance(obj, torch.nn.Module):
-        yield from _weights(obj, prefix)
-        modules = list(_modules(obj, prefix))
-        # DDP sends rank 0's buffers round before a forward pass, and each rank then changes them.
+        modules = list(unwrapped_modules(obj, prefix))
         wrappers = [each for _, each in modules if isinstance(each, DistributedDataParallel)]
+        ignored = {each for wrapper in wrappers for each in training.ignored_by(wrapper)}
+        yield from _weights(obj, prefix, ignored)
+        # DDP sends rank 0's buffers round before a forward pass, and each rank then changes them.
         own = {each for wrapper in wrappers for each in wrapper.modules()}
         for name, module in modules:
             if not (module in own and getattr(module, "track_running_stats", False)):
                 yield from (
                     (f"buffer {name}{key}", each)
                     for key, each in module.named_buffers(recurse=False)
+                    if id(each) not in ignored
                 )
     elif isinstance(obj, torch.optim.Optimizer):
         for index, settings in enumerate(obj.param_groups):
@@ -219,6 +225,10 @@ def _difference(mine: tuple[Any, ...], theirs: tuple[Any, ...], other: str, rank
     (a,), (b,) = mine, theirs
     if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
         return f"it is {a!r}, but {b!r} for {other}"
+    if other == "the reference" and shards.split_dim(a.shape, b.shape) is not None:
+        return (
+            f"it is {list(a.shape)}, and no shard of the reference's {list(b.shape)} has its values"
+        )
     if a.shape != b.shape or (a.dtype != b.dtype and other != "the reference"):
         return f"it is {a.dtype} {list(a.shape)}, but {b.dtype} {list(b.shape)} for {other}"
     wide = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float64)

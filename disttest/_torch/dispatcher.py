@@ -42,6 +42,7 @@ class Operator:
     """To mask the key set with, so that a redispatch goes on to the backend."""
 
     @classmethod
+    @functools.cache
     def of(cls, packet: Any) -> Operator:
         schema = hooks.SCHEMA.of(packet.default)
         return cls(
@@ -69,14 +70,22 @@ def interpose(row: Hook, make_kernel: Callable[[Operator], Callable[..., Any]]) 
     row.guard(None)(lambda: _register(Operator.of(row.value), make_kernel))()
 
 
+@functools.cache
+@hooks.OPERATOR_NAMES.guard(())
+def group_operators() -> list[Operator]:
+    """Each c10d operator on a group. A zygote looks for them once, for all its ranks."""
+    names = (name for name in hooks.OPERATOR_NAMES.value() if name.startswith("c10d::"))
+    packets = {name.removeprefix("c10d::").partition(".")[0] for name in names}
+    found = (Operator.of(getattr(torch.ops.c10d, name)) for name in packets)
+    return [each for each in found if "ProcessGroup" in str(each.arguments.values())]
+
+
 @hooks.OPERATOR_NAMES.guard(None)
 def interpose_on_others(make_kernel: Callable[[Operator], Callable[..., Any]]) -> None:
     """The same for each c10d operator on a group that the table has no row for."""
-    names = (name for name in hooks.OPERATOR_NAMES.value() if name.startswith("c10d::"))
     known = {row.name for row in hooks.OPERATORS}
-    for name in {name.removeprefix("c10d::").partition(".")[0] for name in names} - known:
-        operator = Operator.of(getattr(torch.ops.c10d, name))
-        if any("ProcessGroup" in kind for kind in operator.arguments.values()):
+    for operator in group_operators():
+        if operator.name not in known:
             _register(operator, make_kernel)
 
 
@@ -151,7 +160,7 @@ def next_kernel(operator: Any, types: Any, args: Any) -> Any:
 @hooks.TENSOR_KEYS.guard(None)
 def _uncounted(operator: Any, args: Any) -> Any:
     namespace, tensors = getattr(operator, "namespace", ""), flat_tensors(args)
-    if "c10d" in namespace and tensors and operator.__name__ != "wait_tensor.default":
+    if "c10d" in namespace and tensors and not operator.__name__.startswith("wait_tensor"):
         # The profiler must still see the calls below these. c10d's own kernel is in BackendSelect.
         select = torch.DispatchKey.BackendSelect
         keys = hooks.TENSOR_KEYS.value(tensors[0]) & hooks.KEYS_AFTER.value(select)

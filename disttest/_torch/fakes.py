@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+import math
 import sys
 import traceback
 from collections.abc import Callable
@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from disttest._torch import dispatcher, hooks
-from disttest._torch.groups import GroupArguments
+from disttest._torch.groups import GroupArguments, around_making
 
 
 @hooks.FAKE_GROUP.guard(False)
@@ -33,23 +33,30 @@ def register_fake(name: str) -> bool:
 def replace_backends(name: str, tell: Callable[[dist.ProcessGroup, GroupArguments], None]) -> None:
     """Gives each new group that backend. `get_backend` still names the one that was asked for."""
 
-    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-        names = list(inspect.signature(original).parameters)
+    def make(original: Callable[..., Any], given: dict[str, Any]) -> Any:
+        if (asked := given["backend"]) == "fake":
+            return original(**given)
+        given.update(backend=dist.Backend(name), backend_options=None, device_id=None)
+        group, store = made = original(**given)
+        if isinstance(group, dist.ProcessGroup):
+            hooks.LIVE_GROUPS.get()[group] = (asked, store)
+            tell(group, GroupArguments.of(given))
+        return made
 
-        def make(*args: Any, **kwargs: Any) -> Any:
-            given = dict(zip(names, args, strict=False)) | kwargs
-            if (asked := given["backend"]) == "fake":
-                return original(**given)
-            given.update(backend=dist.Backend(name), backend_options=None, device_id=None)
-            group, store = made = original(**given)
-            if isinstance(group, dist.ProcessGroup):
-                hooks.LIVE_GROUPS.get()[group] = (asked, store)
-                tell(group, GroupArguments.of(given))
-            return made
+    def wrap_split(original: Callable[..., Any]) -> Callable[..., Any]:
+        def split(parent: Any, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
+            group = original(parent, ranks, *args, **kwargs)
+            if group is not None and dist.get_backend(parent) != "fake":
+                members = tuple(dist.get_global_rank(parent, each) for each in ranks)
+                limit = kwargs["timeout"].total_seconds() if kwargs.get("timeout") else math.inf
+                made = GroupArguments(group.group_name, members, len(ranks), limit, "split_group")
+                tell(group, made)
+            return group
 
-        return make
+        return split
 
-    hooks.MAKE_GROUP.wrap(wrap)
+    around_making(make)
+    hooks.SPLIT_GROUP.wrap(wrap_split)
     # As on gloo, each send and receive of a batch then has a handle of its own.
     hooks.FAKE_BATCHES.set(property(lambda backend: False))
 
@@ -78,13 +85,15 @@ def on_functional_wait(tell: Callable[[torch.Tensor], None]) -> None:
     """Tells of each tensor whose functional collective is waited for."""
 
     def make_kernel(operator: dispatcher.Operator) -> Callable[..., Any]:
-        def kernel(keys: Any, tensor: torch.Tensor) -> Any:
-            tell(tensor)
-            return operator.redispatch(keys & operator.keys_below, tensor)
+        def kernel(keys: Any, awaited: torch.Tensor | list[torch.Tensor]) -> Any:
+            for tensor in dispatcher.flat_tensors(awaited):
+                tell(tensor)
+            return operator.redispatch(keys & operator.keys_below, awaited)
 
         return kernel
 
-    dispatcher.interpose(hooks.FUNCTIONAL_WAIT, make_kernel)
+    for row in hooks.FUNCTIONAL_WAITS:
+        dispatcher.interpose(row, make_kernel)
 
 
 @hooks.SHARDING_CACHE.guard(None)

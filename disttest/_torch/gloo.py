@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from disttest._platform import frames
-from disttest._torch import hooks
+from disttest._torch import groups, hooks
+from disttest._torch.hook import Hook
 
 _REDUCE_OPTIONS = (
     "AllreduceOptions",
@@ -33,10 +34,29 @@ def serial_backend(store: dist.Store, rank: int, size: int, timeout: datetime.ti
     return gloo(store, rank, size, options)
 
 
-def claim_coalescing(is_ours: Callable[[object], bool]) -> None:
-    """Makes those backend objects say that they coalesce calls."""
-    original = hooks.SUPPORTS_BATCHES.value
-    hooks.SUPPORTS_BATCHES.set(property(lambda backend: is_ours(backend) or original.fget(backend)))
+def add_features(is_ours: Callable[[object], bool]) -> None:
+    """Makes those backend objects say that they coalesce calls, and lets them shrink."""
+
+    def claim(row: Hook) -> None:
+        original = row.value
+        row.set(property(lambda backend: is_ours(backend) or original.fget(backend)))
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def shrink(backend: Any, ranks_to_exclude: list[int], *args: Any, **kwargs: Any) -> Any:
+            if not is_ours(backend) or (owner := groups.owner_of(backend)) is None:
+                return original(backend, ranks_to_exclude, *args, **kwargs)
+            left = [each for each in range(backend.size()) if each not in ranks_to_exclude]
+            parent: Any = owner[0]
+            store = dist.PrefixStore(f"shrunk to {left}", parent.get_group_store())
+            timeout = hooks.GROUP_TIMEOUT.of(backend.options)
+            return serial_backend(store, left.index(backend.rank()), len(left), timeout)
+
+        return shrink
+
+    claim(hooks.SUPPORTS_BATCHES)
+    if hooks.SUPPORTS_SHRINKING.is_present():
+        claim(hooks.SUPPORTS_SHRINKING)
+        hooks.SHRINK.wrap(wrap)
 
 
 def premul_factor(innermost: FrameType) -> float | torch.Tensor | None:

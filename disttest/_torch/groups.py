@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
@@ -23,12 +25,14 @@ class GroupArguments(NamedTuple):
     """Empty for the default group."""
     size: int
     timeout: float
+    operation: str
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> GroupArguments:
         timeout = given["timeout"].total_seconds() if given.get("timeout") else math.inf
         members = tuple(given["global_ranks_in_group"])
-        return cls(given["group_name"], members, given["group_size"], timeout)
+        operation = "new_group" if members else "init_process_group"
+        return cls(given["group_name"], members, given["group_size"], timeout, operation)
 
 
 @hooks.LIVE_GROUPS.guard(())
@@ -93,10 +97,26 @@ def hidden(groups: Iterable[object]) -> Iterator[None]:
         names.update(taken)
 
 
+def around_making(around: Callable[[Callable[..., Any], dict[str, Any]], Any]) -> None:
+    """Has `around(make, arguments)` make each new group. `make` takes the arguments by name."""
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        names = list(inspect.signature(original).parameters)
+
+        @functools.wraps(original)
+        def make(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            return around(original, dict(zip(names, args, strict=False)) | kwargs)
+
+        return make
+
+    hooks.MAKE_GROUP.wrap(wrap)
+
+
 @hooks.MAKE_GROUP.guard(None)
 def being_made(frame: FrameType) -> GroupArguments | None:
     """The group that a thread with that innermost frame is making."""
-    while frame.f_code is not hooks.MAKE_GROUP.value.__code__:
+    while frame.f_code is not inspect.unwrap(hooks.MAKE_GROUP.value).__code__:
         # From torch 2.14 the backend is made by a function that this one calls.
         if frame.f_back is None or not source_files.is_distributed(frame.f_code.co_filename):
             return None

@@ -21,12 +21,18 @@ _API_CHANGED = (AttributeError, ImportError, LookupError, RuntimeError, TypeErro
 _REMEDY = "Use a version of torch that disttest supports, or a newer disttest"
 
 
+def on_problem() -> None:
+    """Called when a row first fails. An observer may put its own function here."""
+
+
 class Feature(enum.Enum):
     """A part of disttest, other than the checks, that needs hooks."""
 
     DRY_RUN = "dry_run"
     NCCL_SIM = "nccl_sim"
     TORCH_CASES = "torch's own test cases"
+    MEASURE = "the peak of memory"
+    COMPARISONS = "the buffers of two runs"
     HANG_REPORTS = "deadlocks"
     """Without it a hang still fails, but at the timeout."""
     COMFORT = "speed and detail"
@@ -128,7 +134,9 @@ class Hook:
                 own = f"cannot use {name} in torch {torch.__version__} ({cause})"
                 # An error that passes through several rows is the innermost one's.
                 innermost = vars(error).setdefault("hook_problem", own)
-                self.problem = self.problem or innermost
+                if self.problem is None:
+                    self.problem = innermost
+                    on_problem()
             raise
 
 

@@ -36,6 +36,7 @@ _HANGS, _COMFORT = Feature.HANG_REPORTS, Feature.COMFORT
 _C, _NATIVE = "torch:_C.", "torch:_C._distributed_c10d."
 _C10D = "torch.distributed.distributed_c10d:"
 _DDP = "torch.nn.parallel:DistributedDataParallel."
+_LOADING = "torch.utils.data.dataloader:_BaseDataLoaderIter."
 _FULLY_SHARD = "torch.distributed.fsdp._fully_shard"
 _HARNESS = "torch.testing._internal.common_distributed:"
 
@@ -54,6 +55,14 @@ BACKEND_METHODS = [
     *_rows(f"{_NATIVE}Backend.", "allgather _allgather_base allgather_coalesced gather", _CALLS),
     *_rows(f"{_NATIVE}Backend.", "scatter reduce_scatter _reduce_scatter_base alltoall", _CALLS),
     *_rows(f"{_NATIVE}Backend.", "alltoall_base barrier send recv recv_anysource", _CALLS),
+    *(
+        _row(f"{_NATIVE}Backend.{name}", _CALLS, since="2.16")
+        for name in (
+            *("all_gather_single", "reduce_scatter_single", "all_to_all_single", "gather_single"),
+            *("all_gather_single_coalesced", "reduce_scatter_single_coalesced"),
+            *("gather_into_tensor", "allreduce_sparse"),
+        )
+    ),
 ]
 SCHEMA = _row("torch:ops.aten.add_.Tensor._schema", _CALLS)
 OPERATOR_HANDLE = _row("torch:ops.aten.add_.Tensor._handle", _CALLS)
@@ -86,6 +95,11 @@ GRAPH_TASK = _row(f"{_C}_current_graph_task_id", _WAITS)
 # Groups and batches.
 GROUP_NAMING = _row(f"{_C10D}_process_group_name", _GROUPS)
 SHUTDOWN = _row(f"{_NATIVE}ProcessGroup.shutdown", _GROUPS)
+SPLIT_GROUP = _row(f"{_NATIVE}ProcessGroup.split_group", _GROUPS)
+SHRINK = _row(f"{_NATIVE}Backend.shrink", _GROUPS)
+FINISH_SHRINKING = _row(f"{_C10D}_finalize_shrunk_group", _GROUPS)
+RECONFIGURE = _row(f"{_NATIVE}ProcessGroup.reconfigure", _GROUPS, since="2.14")
+RECONFIGURE_HANDLE = _row(f"{_NATIVE}ProcessGroup.get_reconfigure_handle", _GROUPS, since="2.14")
 START_BATCH = _row(f"{_NATIVE}ProcessGroup._start_coalescing", Observation.BATCHES)
 END_BATCH = _row(f"{_NATIVE}ProcessGroup._end_coalescing", Observation.BATCHES)
 
@@ -108,10 +122,32 @@ TENSOR_KEYS = _row(f"{_C}_dispatch_keys", _COMFORT)
 # Training.
 DDP_INIT = _row(f"{_DDP}__init__", _REPLICAS)
 DDP_HOOKS = _late(f"{_DDP}_comm_hooks", _REPLICAS)
-DDP_JOIN = _late(f"{_DDP}_join_config", _REPLICAS)
+DDP_FORWARD = _row(f"{_DDP}_pre_forward", _REPLICAS)
+OPTIMIZER_INIT = _row("torch.optim:Optimizer.__init__", _REPLICAS)
+NO_MODES = _rows(_C, "_DisableTorchDispatch DisableTorchFunction", _REPLICAS)
+NEXT_BATCH = _row(f"{_LOADING}__next__", Observation.DATA)
+BATCH_COUNT = _late(f"{_LOADING}_num_yielded", Observation.DATA)
+INDEX_SAMPLER = _late(f"{_LOADING}_index_sampler", Observation.DATA)
 COMPOSED_MODULES = _row("torch.distributed._composable_state:_module_state_mapping", _FSDP)
 FSDP_GROUP = _late(f"{_FULLY_SHARD}._fsdp_param_group:FSDPParamGroup", _FSDP)
 FSDP_MODULE_NAME = _late(f"{_FULLY_SHARD}._fsdp_param_group:FSDPParamGroup._module_fqn", _FSDP)
+
+# Files, checkpoints and budgets.
+_FILES, _SAVES = Observation.FILES, Observation.CHECKPOINTS
+_ARCHIVE = "torch.serialization:_open_zipfile_writer_file."
+OPEN_ARCHIVE, CLOSE_ARCHIVE = _rows(_ARCHIVE, "__init__ __exit__", _FILES)
+ARCHIVE_ID = _row(f"{_C}PyTorchFileWriter.serialization_id", _FILES)
+STORE_WRITES = [
+    *_rows(f"{_NATIVE}Store.", "set multi_set append queue_push delete_key", _FILES),
+    _row(f"{_NATIVE}Store.barrier", _FILES, since="2.13"),
+]
+_SAVER = "torch.distributed.checkpoint.state_dict_saver:"
+STATE_TO_SAVE = _late(f"{_SAVER}_stateful_to_state_dict", _SAVES)
+DDP_BUFFERS = _row(f"{_DDP}_assign_modules_buffers", _SAVES)
+UNSAVED_BUFFERS = _late("torch.nn:Module._non_persistent_buffers_set", Feature.COMPARISONS)
+RESIZE_STORAGE = _row("torch:UntypedStorage.resize_", Feature.MEASURE)
+SPARSE_INDICES = _row("torch:Tensor._indices", Feature.MEASURE)
+COMPILED_GRAPH = _late("torch._inductor.output_code:CompiledFxGraph.__call__", Feature.MEASURE)
 
 # What a rank is waiting for.
 STORE_WAITS = _rows(f"{_NATIVE}Store.", "get wait multi_get", _HANGS)
@@ -126,6 +162,8 @@ GROUP_HASHING = _row(f"{_C10D}_hash_ranks_to_str", _COMFORT)
 OPEN_BATCHES = _row(f"{_C10D}_world.pg_coalesce_state", _COMFORT)
 CREATE_STORE = _row("torch.distributed.rendezvous:_create_c10d_store", _COMFORT)
 DEFAULT_GROUP = _row(f"{_C10D}_World.default_pg", _COMFORT)
+ELASTIC_WORKERS = "torch.distributed.elastic.multiprocessing.api"
+RECORD_ERRORS = _late(f"{ELASTIC_WORKERS}:record", _COMFORT)
 CUDA_STARTS = [_row("torch.cuda:_lazy_init", _COMFORT), _late(f"{_C}_cuda_init", _COMFORT)]
 CUDA_COUNT = _late(f"{_C}_cuda_getDeviceCount", _COMFORT)
 PENDING_WORKS = _row(f"{_NATIVE}ProcessGroup._wait_for_pending_works", _COMFORT)
@@ -135,13 +173,17 @@ GLOO_OPTIONS = _row(f"{_NATIVE}ProcessGroupGloo._Options", _SIM)
 GLOO_SETTINGS = _rows(f"{_NATIVE}ProcessGroupGloo._Options.", "_devices _threads _timeout", _SIM)
 SUPPORTS_BATCHES = _row(f"{_NATIVE}Backend.supports_coalescing", _SIM)
 FINISHED_WORK = _row(f"{_NATIVE}_create_work_from_future", _SIM)
+SUPPORTS_SHRINKING = _row(f"{_NATIVE}Backend.supports_shrinking", _COMFORT)
 CHECK_COMM_HOOK = _row(f"{_DDP}_check_comm_hook", _COMFORT)
 
 # Dry runs.
 FAKE_GROUP = _row(f"{_NATIVE}FakeProcessGroup._create_internal", _DRY)
 FAKE_BATCHES = _row(f"{_NATIVE}FakeProcessGroup.supports_coalescing", _DRY)
 CHECK_NOT_SELF, GLOBAL_RANK = _rows(_C10D, "_check_not_self_rank get_global_rank", _DRY)
-FUNCTIONAL_WAIT = _row("torch:ops._c10d_functional.wait_tensor", _DRY)
+FUNCTIONAL_WAITS = [
+    _row("torch:ops._c10d_functional.wait_tensor", _DRY),
+    _row("torch:ops._c10d_functional.wait_tensors", _DRY, since="2.15"),
+]
 STORE_READS = _rows(f"{_NATIVE}Store.", "add check compare_set num_keys queue_pop queue_len", _DRY)
 LIST_KEYS = _row(f"{_NATIVE}Store.list_keys", _DRY)
 TCP_STORE = _row(f"{_NATIVE}TCPStore.__init__", _DRY)
@@ -156,6 +198,8 @@ _STAGE = "torch.distributed.pipelining:PipelineStage."
 PIPELINE_VOTES = [
     _late(f"{_STAGE}_warmup_{end}", _COMFORT) for end in ("forward_vote", "backward_result")
 ]
+_SCHEDULE = "torch.distributed.pipelining.schedules:_PipelineSchedule."
+PIPELINE_START = _late(f"{_SCHEDULE}_initialize_pipeline_distributed_state", _COMFORT, since="2.15")
 SHARDING_CACHE = _late("torch.distributed.tensor.debug:_clear_sharding_prop_cache", _COMFORT)
 FAKE_TENSOR_STACKS = _late("torch._subclasses.fake_tensor:traceback", _COMFORT)
 FSDP_CHUNK = _late(f"{_FULLY_SHARD}._fsdp_param:_chunk_with_empty", _COMFORT)

@@ -1,13 +1,14 @@
-"""Autograd's engine, DDP and FSDP2."""
+"""Autograd's engine, DDP, FSDP2, optimizers and DataLoaders."""
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -16,18 +17,16 @@ import torch.distributed as dist
 
 from disttest._platform import frames
 from disttest._torch import hooks
+from disttest._torch.hook import hide_from_compiler
 
 _DEEPEST_HOOK = 10
-# After any of these, every rank has the same gradients.
-_AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks")
+_LOCAL_HOOKS = ("post_localSGD_hook", "debugging_hooks")
 
 
 class Gradients(enum.Enum):
     """What DDP does with the gradients of its ranks."""
 
     AVERAGED = enum.auto()
-    AVERAGED_IN_THE_END = enum.auto()
-    """Under `Join`, the replicas are made equal again when the last rank has joined."""
     KEPT_APART = enum.auto()
     UP_TO_THE_USER = enum.auto()
 
@@ -57,27 +56,84 @@ def is_in_comm_hook() -> bool:
     return any(type(each) is dist.GradBucket for at in callers for each in at.f_locals.values())
 
 
+def saved_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Its own that a state_dict has. That method itself may issue collectives."""
+    unsaved = hooks.UNSAVED_BUFFERS.of(module)
+    return [each for each in module.named_buffers(recurse=False) if each[0] not in unsaved]
+
+
 @hooks.DDP_HOOKS.guard(Gradients.KEPT_APART)
 def gradients_of(ddp: object) -> Gradients:
     for home in (_home_of(hook) for hook, _ in hooks.DDP_HOOKS.of(ddp)):
         if not home.startswith("torch."):
             return Gradients.UP_TO_THE_USER
-        if not home.endswith(_AVERAGING_HOOKS):
+        if home.endswith(_LOCAL_HOOKS):
             return Gradients.KEPT_APART
-    return Gradients.AVERAGED_IN_THE_END if hooks.DDP_JOIN.of(ddp).enable else Gradients.AVERAGED
+    return Gradients.AVERAGED
 
 
 def _home_of(hook: Any) -> str:
-    """torch's wrappers only compress, so the hook inside decides what becomes of the gradients."""
+    """torch's wrappers only compress or step, so the hook inside decides on the gradients."""
+    if isinstance(hook, functools.partial):
+        return _home_of(hook.func)
     home = getattr(hook, "__module__", "") or ""
-    if home.endswith("default_hooks") and hook.__name__.endswith("_wrapper_hook"):
-        return _home_of(inspect.getclosurevars(hook).nonlocals["hook"])
+    if home.startswith("torch.") and inspect.isfunction(hook):
+        inner = inspect.getclosurevars(hook).nonlocals.get("hook")
+        return home if inner is None else _home_of(inner)
     return home
 
 
-def before_ddp_is_freed(tell: Callable[[Any], None]) -> None:
-    wrapper: Any = torch.nn.parallel.DistributedDataParallel
-    wrapper.__del__ = lambda ddp: tell(ddp)
+def ignored_by(ddp: Any) -> set[int]:
+    """The ids of the parameters and buffers that DDP was told to leave to each rank."""
+    if not (names := {name.removeprefix(".") for name in ddp.parameters_to_ignore}):
+        return set()
+    named = (ddp.module.named_parameters, ddp.module.named_buffers)
+    return {id(each) for of in named for name, each in of(remove_duplicate=False) if name in names}
+
+
+def before_freeing(tell: Callable[[Any], None]) -> None:
+    """Tells of each DDP wrapper and each optimizer, while it still has its parameters."""
+    kind: Any
+    for kind in (torch.nn.parallel.DistributedDataParallel, torch.optim.Optimizer):
+        kind.__del__ = lambda holder: tell(holder)
+        hide_from_compiler(kind.__del__.__code__)
+
+
+def is_priming(caller: FrameType) -> bool:
+    """Whether the step is the one with which `get_state_dict` fills a new optimizer's state."""
+    callers = itertools.islice(frames.outward(caller), _DEEPEST_HOOK)
+    return any(each.f_code.co_name == "_init_optim_state" for each in callers)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides the operators inside from autograd, from all modes and from the profiler."""
+    no_dispatch, no_function = (row.value for row in hooks.NO_MODES)
+    with no_dispatch(), no_function(), torch.no_grad():
+        is_profiled = _set_profiling(False)
+        try:
+            yield
+        finally:
+            if is_profiled:
+                _set_profiling(True)
+
+
+@hooks.SET_RECORDING.guard(False)
+def _set_profiling(is_on: bool) -> bool:
+    if is_profiled := bool(hooks.PROFILER_IS_ON.value()):
+        hooks.SET_RECORDING.value(is_on)
+    return is_profiled
+
+
+def samplers_of(iterator: object) -> list[Any]:
+    """The sampler of a DataLoader's iterator, and then those that it wraps."""
+    found = [hooks.INDEX_SAMPLER.of(iterator)]
+    while len(found) < _DEEPEST_HOOK:
+        held = getattr(found[-1], "__dict__", {})
+        if (inner := held.get("batch_sampler", held.get("sampler"))) is None:
+            break
+        found.append(inner)
+    return found
 
 
 def allow_bfloat16_hooks(is_ours: Callable[[dist.ProcessGroup], bool]) -> None:

@@ -10,6 +10,12 @@ from disttest import _backends
 
 # The calls of new_group must come in one order on all ranks, as if on a group of this name.
 NEW_GROUP_QUEUE = "new_group"
+# A report has the name that was called. Each of these is the same operation under its older one.
+OLDER_NAMES = {
+    "all_gather_single": "all_gather_into_tensor",
+    "gather_single": "gather_into_tensor",
+    "reduce_scatter_single": "reduce_scatter_tensor",
+}
 _LONGEST_PATH = 100
 
 
@@ -49,6 +55,8 @@ class Group(NamedTuple):
     backend: str
     """Each of torch's variants of NCCL is plain `nccl` here."""
     is_default: bool = False
+    generation: int | None = None
+    """The number with which it was last reconfigured."""
 
 
 class Communicator(NamedTuple):
@@ -151,10 +159,15 @@ class Call:
     """torch's C++ issued it and waits for it, as in DDP, so an error of it passes unseen."""
     is_functional: bool = False
     """It is waited for when its result is first used, which is not seen either."""
+    variant: _backends.NcclVariant = _backends.NcclVariant()  # noqa: RUF009
+    """That of the group, if it is on NCCL."""
+    is_split: bool = False
+    """It makes a group by splitting another, which on NCCL needs every member of that."""
     batched: bool = False
     """It is part of a coalesced batch, as `batch_isend_irecv` makes on NCCL."""
     in_background: bool = False
     """A thread other than the main one issued it."""
+    in_backward: bool = False
     group_destroyed: bool = False
     handling: str | None = None
     """The exception in flight, if the call is in an `except` or `finally` block."""
@@ -173,7 +186,8 @@ class Call:
 
     @property
     def communicator(self) -> Communicator:
-        is_of_pair = self.point_to_point and not self.batched
+        is_alone = self.point_to_point and not self.batched
+        is_of_pair = is_alone and self.variant.has_pair_communicators
         return Communicator(self.group, self.peer if is_of_pair else None)
 
     @property

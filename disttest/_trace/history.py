@@ -9,9 +9,11 @@ from typing import Protocol
 
 from disttest._trace import streams
 from disttest._trace.calls import Call
+from disttest._trace.file_history import FileHistory
 from disttest._trace.journal import DESCRIPTIONS_KEPT, SOURCE_BITS, Entry, decode
 from disttest._trace.matching import IssuedCall, MatchedCalls, Matching
 from disttest._trace.pairing import Pairing, queue_of
+from disttest._trace.saves import Saves
 
 # So many of a rank's last calls stay although they have met their partners: for reports, and
 # because a later entry may yet refer to them.
@@ -48,6 +50,8 @@ class CallHistory:
     def start_over(self) -> None:
         """Forgets all calls. A gang goes on to its next test only if everything was matched."""
         self.pairing = Pairing()
+        self.files = FileHistory(len(self.lengths))
+        self.saves = Saves()
         self._calls: list[dict[int, IssuedCall]] = [{} for _ in self.lengths]
         self._matches: dict[IssuedCall, MatchedCalls] = {}
         self._counts = [0] * len(self.lengths)
@@ -69,6 +73,7 @@ class CallHistory:
         before, ends = self.lengths[:], [journal.length for journal in journals]
         while sum(map(self._read_some, itertools.count(), journals, ends)):
             self.forget_settled()
+        self.files.after_reading(self.matching)
         return self.lengths != before
 
     def add(self, rank: int, position: int, call: Call) -> IssuedCall:
@@ -111,14 +116,17 @@ class CallHistory:
         cycle = streams.find_cycle(self.matching())
         in_cycle = cycle.matches if cycle else set()
         keys: set[Hashable] = set()
+        forgotten = []
         for matched in self.matching().matches:
             if matched in in_cycle or not self._is_settled(matched):
                 continue
             if (key := self._notable(matched)) and key not in keys:
                 keys.add(key)
                 continue
+            forgotten.append(matched)
             for part in matched.parts:
                 del self._calls[part.rank][part.position], self._matches[part]
+        self.files.before_forgetting(self.matching(), forgotten)
         self._kept, self._matching = len(self), None
 
     def _is_settled(self, matched: MatchedCalls) -> bool:
@@ -165,6 +173,8 @@ class CallHistory:
             earlier.dropped = True
         elif kind == Entry.CONNECTS:
             earlier.connects = True
+        elif kind == Entry.MAKES_COMMUNICATOR:
+            earlier.connects = earlier.makes_communicator = True
         elif earlier.waited_at is None:
             earlier.waited_at = position
 

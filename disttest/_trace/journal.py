@@ -47,7 +47,9 @@ class Entry(enum.IntEnum):
     BATCH = enum.auto()
     """The batched calls that follow are launched together. The value means nothing."""
     CONNECTS = enum.auto()
-    """The call would have to make its communicator on NCCL."""
+    """On NCCL, the call would first have to connect the rank to its partners."""
+    MAKES_COMMUNICATOR = enum.auto()
+    """On NCCL, the call would first have to make its group's communicator."""
     NEW_GROUPS = enum.auto()
     """Some calls of new_group in a row, in a dry run. The value is the number of that run."""
 
@@ -76,14 +78,16 @@ class Journal:
     It grows while the reader lags, and what has been read is freed. So no entry is ever lost.
     """
 
+    _freed_bytes: int
+
     def __init__(self, fd: int) -> None:
         """Takes the descriptor over."""
-        os.set_inheritable(fd, False)
-        self._fd = fd
-        self._header = memoryview(mmap.mmap(fd, _HEADER_BYTES)).cast("q")
-        self._segment = self._header[:0]
-        self._mapped_up_to = self._freed_bytes = 0
-        self._lock = threading.RLock()
+        self._open(fd)
+
+    def start_over(self, fd: int) -> None:
+        """Goes on in another, empty journal."""
+        os.close(self._fd)
+        self._open(fd)
 
     @property
     def length(self) -> int:
@@ -111,6 +115,14 @@ class Journal:
         self._segment.release()
         self._header.release()
         os.close(self._fd)
+
+    def _open(self, fd: int) -> None:
+        os.set_inheritable(fd, False)
+        self._fd = fd
+        self._header = memoryview(mmap.mmap(fd, _HEADER_BYTES)).cast("q")
+        self._segment = self._header[:0]
+        self._mapped_up_to = self._freed_bytes = 0
+        self._lock = threading.RLock()
 
     def _map_segment(self, index: int) -> None:
         offset = _HEADER_BYTES + index * _SEGMENT_BYTES

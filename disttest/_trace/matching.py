@@ -54,6 +54,8 @@ class IssuedCall:
     batch: int | None = None
     """The same for all the calls of one batch."""
     connects: bool = False
+    """NCCL would first have to connect the rank to its partners."""
+    makes_communicator: bool = False
     failed_at: int | None = None
     """The position at which a wait for it raised."""
 
@@ -91,6 +93,11 @@ class MatchedCalls:
     @property
     def has_failed(self) -> bool:
         return any(part.failed_at is not None for part in self.parts)
+
+    @property
+    def is_on_two_communicators(self) -> bool:
+        """Whether a send and its receive cannot meet on NCCL, since only one is in a batch."""
+        return len({part.call.communicator.peer is None for part in self.parts}) > 1
 
     def wrong_splits(self) -> Iterator[tuple[IssuedCall, IssuedCall]]:
         """Each sender and receiver of an all_to_all that disagree on what passes between them."""

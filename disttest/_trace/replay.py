@@ -62,20 +62,26 @@ class Replay:
 
     def needed_by(self, issued: IssuedCall, matched: MatchedCalls) -> list[int] | None:
         """The ranks that a call still needs. None stands for all that have not started it."""
-        call = issued.call
-        rule = None if self._is_worst_case else call.rules.waits_for.get(call.family)
-        peers = rule[issued.rank != call.root] if rule else Peers.ALL
-        if peers is Peers.NONE:
-            return []
-        if peers is Peers.ALL or call.root is None or call.group is None:
+        if (ranks := None if self._is_worst_case else ranks_needed(issued)) is None:
             return None
-        is_tree = peers is Peers.TREE
-        ranks = _in_tree(call.group.members, issued.rank, call.root) if is_tree else (call.root,)
         return [rank for rank in ranks if rank in self._not_started.get(matched, ())]
 
     def _parties(self, matched: MatchedCalls) -> Iterable[object]:
         """Those that must start it, where all its calls are known in advance."""
         return map(_party, matched.parts)
+
+
+def ranks_needed(issued: IssuedCall) -> Iterable[int] | None:
+    """Those that must start a call before it can end on this rank. None stands for all."""
+    call = issued.call
+    rule = call.rules.waits_for.get(call.family)
+    peers = rule[issued.rank != call.root] if rule else Peers.ALL
+    if peers is Peers.NONE:
+        return ()
+    if peers is Peers.ALL or call.root is None or call.group is None:
+        return None
+    is_tree = peers is Peers.TREE
+    return _in_tree(call.group.members, issued.rank, call.root) if is_tree else (call.root,)
 
 
 def _party(issued: IssuedCall) -> int | Family:

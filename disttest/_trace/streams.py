@@ -1,18 +1,20 @@
 """The replay of calls in NCCL's order.
 
 NCCL's calls return before they run. Each becomes a kernel, which starts when the kernels before it
-on its communicator have ended, and ends when its partners have started.
+on its communicator have ended, and ends when its partners have started. Only a call that has to
+connect ranks, or to split a communicator, holds up the host.
 """
 
 from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from disttest import _backends
-from disttest._trace.calls import Communicator
+from disttest._trace.calls import Communicator, Family
 from disttest._trace.matching import IssuedCall, MatchedCalls, Matching
 from disttest._trace.replay import Replay, Task
 
@@ -27,7 +29,12 @@ class Launch:
     has_returned: bool = False
     has_started: bool = False
     has_ended: bool = False
-    queued_behind: Launch | None = None
+    queued_behind: list[Launch] = dataclasses.field(default_factory=list)
+
+    @property
+    def is_kernel(self) -> bool:
+        """Or else it makes a group, on the host alone."""
+        return self.first.call.family != Family.NEW_GROUP
 
     @property
     def waited_at(self) -> int | None:
@@ -81,6 +88,16 @@ class StreamReplay(Replay):
         return issued, (*matched.absent, *behind)
 
     def unconnected(self, issued: IssuedCall) -> tuple[int, ...]:
+        """The ranks without which a call cannot return, if it has to connect to them."""
+        call, launch = issued.call, self._launch_of[issued]
+        if not (call.point_to_point and call.variant.is_eager) and (late := self.strangers(issued)):
+            return late
+        earlier = itertools.takewhile(lambda each: each is not launch, self.launches[issued.rank])
+        used = {_direction(part) for each in earlier for part, _ in each.parts}
+        new = (matched for part, matched in launch.parts if _direction(part) not in used)
+        return tuple(rank for each in new if each.call.point_to_point for rank in each.absent)
+
+    def strangers(self, issued: IssuedCall) -> tuple[int, ...]:
         """The members of a call's communicator that have made no call on it."""
         return tuple(rank for rank, first in self._others_first(issued) if first is None)
 
@@ -114,28 +131,35 @@ class StreamReplay(Replay):
         return launches
 
     def _queues(self, launches: list[Launch]) -> list[list[Launch]]:
-        queues: dict[object, list[Launch]] = collections.defaultdict(list)
-        for launch in launches:
-            communicator = launch.first.call.communicator
-            # The kernels of two groups need not be able to run side by side.
-            is_shared = self._is_worst_case and communicator.peer is None
-            queue = queues[None if is_shared else communicator]
-            launch.queued_behind = queue[-1] if queue else None
+        queues: dict[Communicator, list[Launch]] = collections.defaultdict(list)
+        collectives: list[Launch] = []
+        for launch in (each for each in launches if each.is_kernel):
+            queue = queues[launch.first.call.communicator]
+            launch.queued_behind = queue[-1:]
             queue.append(launch)
+            # The collectives of two groups need not be able to run side by side. Transfers do, and
+            # torch's pipelines can give each direction a group for that (pipeline_per_edge_p2p).
+            if self._is_worst_case and not launch.first.call.point_to_point:
+                launch.queued_behind += collectives[-1:]
+                collectives.append(launch)
         return list(queues.values())
 
     def _host(self, launches: list[Launch]) -> Task:
         for launch in launches:
-            launch.is_called, self._host_at[launch.first.rank] = True, launch
-            self.wake(launch)
-            while other := self._connecting_with(launch):
+            self._host_at[launch.first.rank] = launch
+            # The host may read any result that its stream has waited for, as `.item()` does.
+            while other := self._is_worst_case and self._awaited_before(launch):
                 yield other
-            launch.has_returned = True
+            launch.is_called = True
+            self.wake(launch)
+            while link := self._connecting(launch):
+                yield self._launch_of[link.awaited]
+            launch.has_returned, launch.has_ended = True, not launch.is_kernel
             self.wake(launch)
 
     def _device(self, queue: list[Launch]) -> Task:
         for launch in queue:
-            while other := self._on_stream_before(launch) if launch.has_returned else launch:
+            while other := self._ahead_of(launch) if launch.has_returned else launch:
                 yield other
             launch.has_started = True
             for part in launch.parts:
@@ -153,18 +177,29 @@ class StreamReplay(Replay):
         )
         return next(unmet, None)
 
-    def _on_stream_before(self, launch: Launch) -> Launch | None:
+    def _ahead_of(self, launch: Launch) -> Launch | None:
+        """An unfinished kernel that this one cannot overtake."""
+        queued = (each for each in launch.queued_behind if not each.has_ended)
+        return self._awaited_before(launch) or next(queued, None)
+
+    def _awaited_before(self, launch: Launch) -> Launch | None:
         """An unfinished kernel for which the rank's stream waited before this call."""
         waits = self._stream_waits[launch.first.rank]
         while waits and waits[0][1].has_ended:
             waits.popleft()
         return waits[0][1] if waits and waits[0][0] < launch.first.position else None
 
-    def _connecting_with(self, launch: Launch) -> Launch | None:
-        """A call that makes a communicator returns only when each member has made such a call."""
-        firsts = self._others_first(launch.first) if launch.first.connects else ()
-        late = (each for _, each in firsts if each and each.first.connects and not each.is_called)
-        return next(late, None)
+    def _connecting(self, launch: Launch) -> Dependency | None:
+        """What keeps the host in a call: another rank has not come to its side of a connection."""
+        if launch.first.makes_communicator:
+            for _, other in self._others_first(launch.first):
+                if other and other.first.makes_communicator and not other.is_called:
+                    return Dependency(launch.first, other.first, is_connecting=True)
+        for issued, matched in launch.parts:
+            for part in matched.parts if _connects(issued) else ():
+                if _connects(part) and not self._launch_of[part].is_called:
+                    return Dependency(issued, part, is_connecting=True)
+        return None
 
     def _others_first(self, issued: IssuedCall) -> Iterator[tuple[int, Launch | None]]:
         group, peer = issued.call.communicator
@@ -178,22 +213,30 @@ class StreamReplay(Replay):
 
     def _held_up_by(self, launch: Launch) -> tuple[Dependency | None, Launch]:
         """The kernel that an unfinished one needs next, with the link if it is another rank's."""
-        if not launch.is_called:
-            return None, self._host_at[launch.first.rank]
-        if other := self._connecting_with(launch):
-            return Dependency(launch.first, other.first, is_connecting=True), other
+        if not launch.is_called and (at := self._host_at[launch.first.rank]) is not launch:
+            return None, at
+        if link := launch.is_called and self._connecting(launch):
+            return link, self._launch_of[link.awaited]
         if unmet := launch.has_started and self._first_unmet(launch):
             awaited = next(self._behind(unmet[1]))
             return Dependency(unmet[0], awaited, is_connecting=False), self._launch_of[awaited]
-        earlier = self._on_stream_before(launch) or launch.queued_behind
+        earlier = self._ahead_of(launch)
         assert earlier is not None
         return None, earlier
+
+
+def _connects(issued: IssuedCall) -> bool:
+    return issued.connects or issued.call.is_split
+
+
+def _direction(issued: IssuedCall) -> object:
+    return issued.call.communicator, issued.call.family, issued.call.peer
 
 
 def _stream_waits(launches: list[Launch]) -> collections.deque[tuple[int, Launch]]:
     """The position of each wait of a rank's stream, with the kernel that it is for."""
     # It is not known which stream waited, and work on one does not hold up another.
-    has_one_stream = len({each.first.call.stream for each in launches}) <= 1
+    has_one_stream = len({each.first.call.stream for each in launches if each.is_kernel}) <= 1
     waits = [
         (at, each) for each in launches if has_one_stream and (at := each.waited_at) is not None
     ]

@@ -8,8 +8,9 @@ from collections.abc import Callable, Generator
 
 import pytest
 
+from disttest._config import process_context
 from disttest._platform import ownership, processes
-from disttest._rank.session import become_rank
+from disttest._rank.session import RankSession, become_rank
 from disttest._rank.startup import RankStartup
 
 
@@ -50,7 +51,13 @@ class ForkPoint:
         _note_test_paths(early_config)
         if startup := self._split(early_config):
             self._leave = become_rank(startup, early_config)
-        return (yield)
+        try:
+            return (yield)
+        except Exception as error:  # pytest has no hook for a conftest that cannot be imported.
+            rank = early_config.pluginmanager.get_plugin(process_context.RANK_PLUGIN)
+            if isinstance(rank, RankSession):
+                rank.failed_to_start(error.__cause__ or error)
+            raise
 
 
 def _note_test_paths(early_config: pytest.Config) -> None:

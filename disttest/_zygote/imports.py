@@ -5,10 +5,14 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import inspect
 import os
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType, ModuleType
+from typing import Any
 
 from disttest._config import environment
 from disttest._platform.imports import variables
@@ -50,10 +54,31 @@ def without_collections() -> Iterator[None]:
 
 def import_harness() -> None:
     environment.prepare_for_torch()
-    with without_collections():
+    with without_collections(), _modules_of_frames_by_name():
         for name in _NEEDED_BY_EVERY_RANK:
             importlib.import_module(name)
-        importlib.import_module("disttest._torch.hooks").try_all()  # torch caches the lookups.
+
+        from disttest._torch import dispatcher, hooks
+
+        hooks.try_all()  # torch caches the lookups.
+        dispatcher.group_operators()
+
+
+@contextlib.contextmanager
+def _modules_of_frames_by_name() -> Iterator[None]:
+    """torch asks who defines each of its operators, and `inspect` resolves all modules' paths."""
+    original = inspect.getmodule
+
+    def getmodule(thing: object, *args: Any) -> ModuleType | None:
+        if isinstance(thing, FrameType):
+            return sys.modules.get(thing.f_globals.get("__name__", ""))
+        return original(thing, *args)
+
+    vars(inspect)["getmodule"] = getmodule
+    try:
+        yield
+    finally:
+        vars(inspect)["getmodule"] = original
 
 
 @contextlib.contextmanager

@@ -11,7 +11,6 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from time import perf_counter
-from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -124,15 +123,7 @@ class ImportRecorder:
 
 
 def _packages_in(modules: Iterable[object]) -> frozenset[str]:
-    """Those of the modules, classes and functions among these modules' globals."""
-    names = set()
-    for module in filter(lookup.file_of, modules):
-        for value in list(object.__getattribute__(module, "__dict__").values()):
-            if issubclass(kind := type(value), ModuleType):
-                names.add(object.__getattribute__(value, "__dict__").get("__name__"))
-            elif kind is FunctionType or issubclass(kind, type):
-                names.add(getattr(value, "__module__", None))
-    return frozenset(lookup.package_of(name) for name in names if isinstance(name, str))
+    return frozenset(map(lookup.package_of, lookup.imported_from(filter(lookup.file_of, modules))))
 
 
 def _running_packages() -> Iterator[str]:

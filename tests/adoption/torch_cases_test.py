@@ -88,18 +88,17 @@ def test_ranks_have_hash_seeds_that_differ_and_follow_from_the_seed(run, folder,
     def hashes(place):
         return [(place / f"hash-{rank}").read_text() for rank in range(3)]
 
-    def hashes_with(*options, given=""):
-        test = f"{SCENARIO}::PerTest::test_shows_its_hash"
-        run_disttest(
-            test, *options, "-pno:cacheprovider", cwd=tmp_path, env={"PYTHONHASHSEED": given}
-        )
+    def hashes_with(*options, is_given=False):
+        variables = {} if is_given else {"PYTHONHASHSEED": ""}
+        options += ("-k", "test_shows_its_hash", "-pno:cacheprovider")
+        assert run_disttest(SCENARIO, *options, cwd=tmp_path, env=variables).code == 0
         return hashes(tmp_path)
 
     assert "mismatched all_reduce" in run["test_orders_by_a_set"].first_line
     assert len(set(hashes(folder))) == 2
     assert hashes_with() == hashes(folder)
     assert set(hashes_with("--seed=5")).isdisjoint(hashes(folder))
-    assert len(set(hashes_with(given="7"))) == 1
+    assert len(set(hashes_with(is_given=True))) == 1
 
 
 def test_an_infrastructure_failure_is_told_as_for_any_test(tmp_path):
@@ -119,7 +118,7 @@ class Case(MultiProcessTestCase):
         os.kill(os.getppid(), signal.SIGKILL)
 """
     )
-    variables = {"TEST_INFRASTRUCTURE_FAILURE_FILE": tmp_path / "blame", "PYTHONHASHSEED": 1}
+    variables = {"TEST_INFRASTRUCTURE_FAILURE_FILE": tmp_path / "blame"}
     run = run_disttest(cwd=tmp_path, env=variables)
     assert (run.code, run["launcher"].outcome) == (4, "error"), run.output
     assert "the process that forks the ranks was killed" in (tmp_path / "blame").read_text()

@@ -42,7 +42,7 @@ def test_68_cases_of_which_55_pass_on_gloo_with_three_ranks(tmp_path):
     (tmp_path / "all_test.py").write_text(
         "from disttest.conformance import *\nfrom disttest.conformance import TestDistBackend\n"
     )
-    run = run_disttest("--world-size=3", tmp_path)
+    run = run_disttest("--world-size=3", tmp_path, env={"PYTHONHASHSEED": ""})
     assert run.code == 0, run.output
     assert (len(run.cases), len(CPU_CASES), len(GPU_CASES)) == (68, 55, 13)
     assert names(run, "passed") == CPU_CASES
@@ -51,8 +51,8 @@ def test_68_cases_of_which_55_pass_on_gloo_with_three_ranks(tmp_path):
 
 
 def test_the_custom_backend_of_the_manual_runs_the_cases(tmp_path):
-    assert write_examples("conformance.md", tmp_path) == ["conftest.py", "backend_test.py"]
-    run = run_disttest("--backend=my_backend", tmp_path)
+    write_examples("library.md", tmp_path)
+    run = run_disttest("--backend=my_backend", tmp_path / "backend_test.py")
     assert run.code == 0, run.output
     subgroup = {n for n in CPU_CASES if "_group" in n and "_full_" not in n}
     subgroup -= {"test_destroy_group", "test_get_rank_size_group"}

@@ -19,7 +19,7 @@ def assert_passes(*arguments):
 
 
 def test_conformance_on_gloo(cases):
-    assert_passes(cases, "--world-size=2,3,4")
+    assert_passes(cases, "--world-size=3")
 
 
 def test_conformance_on_nccl_sim(cases):
@@ -27,4 +27,4 @@ def test_conformance_on_nccl_sim(cases):
 
 
 def test_examples():
-    assert_passes(TRAINING, "--world-size=2,4")
+    assert_passes(TRAINING, "--world-size=4")

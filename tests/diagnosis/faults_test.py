@@ -30,6 +30,10 @@ def test_survivors_that_cope_pass(run, test):
     assert run[test].outcome == "passed", run[test].text
 
 
+def test_the_next_phase_finds_what_a_killed_job_has_left(run):
+    assert run.not_passed("test_kill_job[") == {}
+
+
 @pytest.mark.parametrize(
     ("test", "start", "says"),
     [
@@ -40,6 +44,15 @@ def test_survivors_that_cope_pass(run, test):
         ("test_another_rank_dies_too", "rank 2: ProcessFailure", "exited with code 0"),
         ("test_dies_otherwise_before_the_fault", "rank 1: ProcessFailure", "SIGKILL"),
         ("test_no_survivor", "ranks 0-2: NoSurvivor", "none could pass"),
+        ("test_fails_after_kill_job", "rank 0: AssertionError", "1 == 3"),
+        ("test_fails_beside_kill_job", "rank 2: AssertionError", "2 != 2"),
+        ("test_kill_job_in_the_last_phase", "ranks 0-2: NoSurvivor", "the test's last phase"),
+        ("test_kill_job_never_strikes", "rank 0: MissedFault", "never came to collective 2"),
+        (
+            "test_survivor_waits_for_neighbours_of_the_dead",
+            "rank 3: Deadlock",
+            "which ranks 0, 2 gave up when rank 1 died",
+        ),
     ],
 )
 def test_a_planned_fault_excuses_nothing_else(run, test, start, says):

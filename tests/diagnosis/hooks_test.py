@@ -13,6 +13,7 @@ PLANTED = Path(__file__).parent / "scenarios" / "missing_hooks" / "planted.py"
 ROWS = dict(enumerate(hooks.TABLE))
 FOR_TORCH_CASES = [index for index, row in ROWS.items() if row.needed_for is Feature.TORCH_CASES]
 KINDS = "NotChecked|InvalidArgument|ProcessGroupNotFound|Deadlock|OperationTimeout"
+KINDS += "|FileRace|CheckpointConflict"
 FOR_GPUS = re.compile("cuda_|accelerator_")
 
 
@@ -33,7 +34,7 @@ def run(tmp_path_factory):
 def test_a_planted_bug_is_found_or_not_checked(run, index):
     (case,) = (case for name, case in run.cases.items() if f"[row{index}-" in name)
     assert case.outcome in ("failed", "error")
-    assert re.match(rf"(ranks? [-\d]+: )?({KINDS})\b", case.first_line), case.text
+    assert re.match(rf"(ranks? [-, \d]+: )?({KINDS})\b", case.first_line), case.text
     row = ROWS[index]
     if row.needed_for is Feature.COMFORT:
         assert "NotChecked" not in case.text
@@ -98,8 +99,9 @@ def test_names_that_torch_really_lacks(tmp_path):
 
 
 def test_this_torch_has_every_hook():
-    # The tests of replicas and of FSDP2 use these on real instances.
-    of_instances = (hooks.DDP_HOOKS, hooks.DDP_JOIN, hooks.FSDP_MODULE_NAME)
+    # The tests of replicas, of data, of FSDP2 and of resuming use these on real instances.
+    of_instances = (hooks.DDP_HOOKS, hooks.FSDP_MODULE_NAME, hooks.BATCH_COUNT, hooks.INDEX_SAMPLER)
+    of_instances += (hooks.UNSAVED_BUFFERS,)
     rows = [row for row in hooks.TABLE if not FOR_GPUS.search(row.name) and row not in of_instances]
     needed = [row for row in rows if not (row.is_late and row.needed_for is Feature.COMFORT)]
     assert [row.problem for row in needed if not row.is_present() and row.problem] == []

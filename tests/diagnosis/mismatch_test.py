@@ -18,6 +18,7 @@ def run():
     ("test", "kind", "says"),
     [
         ("test_count_that_aborts", "TensorShapeMismatch", "element count 4 here, but 800"),
+        ("test_count_that_aborts_beside_a_handler", "TensorShapeMismatch", "count 4 here, but 800"),
         ("test_count_that_succeeds", "TensorShapeMismatch", "element count 8 here, but 4"),
         ("test_dtype", "InvalidArgument", "dtype int32 here, but float32"),
         ("test_root", "InvalidArgument", "root 1 here, but 0"),
@@ -50,6 +51,7 @@ def test_a_wrong_result_is_shown_as_a_consequence(run):
         ("test_leaves_a_send", "rank 1: UnfinishedWork"),
         ("test_leaves_a_collective", "rank 1: UnfinishedWork"),
         ("test_leaves_a_functional_collective", "rank 1: UnfinishedWork"),
+        ("test_leaves_its_own_group", "rank 1: CommunicationError: finished and left its group"),
         ("test_peer_outside_the_world", "rank 1: RankOutOfBounds"),
         ("test_destroyed_group", "ranks 0-2: ProcessGroupNotFound"),
     ],

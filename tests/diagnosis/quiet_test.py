@@ -104,6 +104,8 @@ import torch
 LIBRARY = torch.library.Library("c10d", "FRAGMENT")
 LIBRARY.define("all_shuffle_(Tensor x, __torch__.torch.classes.c10d.ProcessGroup group) -> ()")
 LIBRARY.impl("all_shuffle_", lambda x, group: None, "CPU")
+from disttest._torch import dispatcher
+dispatcher.group_operators.cache_clear()  # As if torch had come with it.
 """
 CALLS_IT = """
 import torch, torch.distributed as dist

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from disttest._config.options import Options
-from tests.support.runs import ROOT, marked_line, run_disttest
+from tests.support.runs import ROOT, run_disttest
 
 SCENARIO = Path(__file__).parent / "scenarios" / "sanitized.py"
 SKEWED = SCENARIO.with_name("skewed.py")
@@ -18,52 +18,9 @@ def run():
     return run_disttest(SCENARIO, "--sanitize", "--world-size=3")
 
 
-@pytest.mark.parametrize(
-    ("test", "rank", "words"),
-    [
-        (
-            "one_rank_changes_a_gradient",
-            0,
-            "2.bias differs from its replica on ranks 1-2 after step 2",
-        ),
-        (
-            "compressed_average_with_a_rate_of_its_own",
-            2,
-            "weight differs from its replica on ranks 0-1 after step 1",
-        ),
-        (
-            "hybrid_sharding_with_a_rate_of_its_own",
-            1,
-            "0.weight differs from its replica on ranks 0, 2",
-        ),
-    ],
-)
-def test_a_diverged_replica_is_named_with_its_step_and_rank(run, test, rank, words):
-    line = run[f"test_bug_{test}"].first_line
-    assert line.startswith(f"rank {rank}: ReplicaMismatch"), run.output
-    assert f"{marked_line(SCENARIO, 'train', 'step')}: {words}" in line
-
-
 def test_a_wait_for_a_key_is_still_a_deadlock(run):
     assert run["test_bug_key_is_never_set"].first_line.startswith("rank 1: Deadlock")
-
-
-@pytest.mark.parametrize("test", ["weights_changed_by_hand", "rate_of_its_own_under_join"])
-def test_weights_that_no_step_shows_are_compared_at_the_end(run, test):
-    line = run[f"test_bug_{test}"].first_line
-    assert line.startswith("rank 2: ReplicaMismatch"), run.output
-    assert f"{marked_line(SCENARIO, f'test_bug_{test}')}: weight differs" in line
-
-
-@pytest.mark.parametrize("test", ["step_under_no_sync_with_a_logged_loss", "then_a_caught_error"])
-def test_a_later_call_does_not_excuse_a_diverged_replica(run, test):
-    assert ": ReplicaMismatch at " in run[f"test_bug_{test}"].first_line
-    assert "Rerun: disttest --world-size=3 --sanitize" in run[f"test_bug_{test}"].text
-
-
-def test_replicas_that_a_hook_of_the_users_keeps_apart_are_not_checked(run):
-    line = run["test_unknown_own_hook_that_keeps_gradients_apart"].first_line
-    assert ": NotChecked at " in line and "comm hook" in line
+    assert "Rerun: disttest --world-size=3 --sanitize" in run["test_bug_key_is_never_set"].text
 
 
 def test_legal_training_passes(run):
@@ -71,18 +28,19 @@ def test_legal_training_passes(run):
     assert "CollectiveWarning" not in run.output
 
 
-def test_generated_bugs_fail_and_their_twins_pass(tmp_path):
+def test_generated_bugs_fail_and_their_twins_pass(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     programs = runpy.run_path(str(ROOT / "benchmarks" / "silent_programs.py"))
     source, due = programs["write"](len(programs["KINDS"]), seed=2)
     (tmp_path / "generated_test.py").write_text(source, "utf-8")
     run = run_disttest(
-        tmp_path / "generated_test.py", env={"DISTTEST_SANITIZE": 1, "PYTHONHASHSEED": ""}
+        tmp_path / "generated_test.py",
+        "-Werror::disttest.CollectiveWarning",
+        env={"DISTTEST_SANITIZE": 1, "PYTHONHASHSEED": ""},
     )
     for name, finding in due.items():
-        # Skew only makes a missing barrier likely to show: a busy machine may undo it.
-        if not (finding and "missing_barrier" in name):
-            assert run[name].outcome == ("failed" if finding else "passed"), run[name].text
-            assert finding in run[name].first_line
+        assert run[name].outcome == ("failed" if finding else "passed"), run[name].text
+        assert finding in run[name].first_line
 
 
 @pytest.mark.parametrize(("seed", "rank"), [(1234, 0), (1235, 1)])

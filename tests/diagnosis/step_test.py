@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from disttest._checks import notable
-from disttest._diagnosis import hangs
+from disttest._diagnosis import deadlock, hangs
 from disttest._diagnosis.judge import judge
 from disttest._evidence.evidence import Evidence
 from disttest._evidence.records import Death, RankRecord, Rules
@@ -182,3 +182,13 @@ def test_a_pause_does_not_count_against_the_timeout(pause):
         if event := member.next_event():
             step.note(0, event)
     assert isinstance(step.verdict().causes[0], hangs.Timeout)
+
+
+@pytest.mark.parametrize("awake", [(True, True), (True, False), (False, True)])
+def test_a_rank_that_gets_no_core_is_not_idle_but_one_that_polls_is(awake):
+    record = RankRecord(0)
+    record.earlier_reply, record.reply = (
+        events.ProbeReply(0, time=at, cpu_seconds=at / 100, wants_cpu=each)
+        for at, each in enumerate(awake)
+    )
+    assert deadlock.is_idle([record]) != all(awake)

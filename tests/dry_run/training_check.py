@@ -58,5 +58,6 @@ def test_need_is_named(run, test, words, is_marked):
 
 
 def test_example_in_the_manual_passes(tmp_path):
-    run = run_disttest(*write_examples("dry-run.md", tmp_path), cwd=tmp_path)
+    write_examples("simulation.md", tmp_path)
+    run = run_disttest("mesh_test.py", "--backend=dry_run", "--world-size=16", cwd=tmp_path)
     assert run.outcomes == {"test_step[dry_run-w16]": "passed"}, run.output

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import re
 import signal
 import subprocess
@@ -13,19 +14,27 @@ from pathlib import Path
 
 from disttest._evidence.wording import table
 from disttest._platform.gpu import devices
-from tests.support.broken_examples import EXPECTED
+from tests.gpu import model_table
+from tests.support import finding_examples
 from tests.support.runs import ROOT, Case, read_junit, user_environment
 
-TIME_LIMIT = 450
+TIME_LIMIT = 560
 SIDE_BY_SIDE = 4
 NCCL = ROOT / "tests" / "nccl" / "scenarios"
-MEMORY = Path(__file__).parent / "scenarios" / "memory.py"
-# Each of these is certain on NCCL. Of the other hazards it only promises that they may hang.
-CERTAIN = {
-    "test_tags_out_of_order": "InvalidArgument",
-    "test_transposed_on_one_side": "InvalidArgument",
-    "test_buffer_used_in_flight": "BufferRace",
+BUDGETS = ROOT / "tests" / "library" / "scenarios" / "budgets.py"
+PROGRAMS = {
+    "may hang": [NCCL / "hazards.py"],
+    "others": [NCCL / f"{name}.py" for name in ("legal", "layouts", "refused")],
 }
+SCENARIOS = Path(__file__).parent / "scenarios"
+MEMORY = SCENARIOS / "memory.py"
+# The examples of findings that suit any backend: they use its device, or need no tensor.
+NO_TENSORS = ("lone_skip", "missed_fault", "rank_crashes", "rank_raises", "slow_rank")
+EXAMPLES = [
+    each
+    for each in finding_examples.read_all()
+    if "world.device" in each.source or each.name in NO_TENSORS
+]
 
 Row = tuple[str, str, bool]
 
@@ -37,18 +46,14 @@ def all_pass(cases: dict[str, Case]) -> list[Row]:
     return [("all", summary, "passed" in outcomes and not wrong), *wrong]
 
 
-def each_passes(cases: dict[str, Case]) -> list[Row]:
-    return [(name, said(case), not is_failure(case)) for name, case in cases.items()]
-
-
-def broken_examples(cases: dict[str, Case]) -> list[Row]:
+def examples(cases: dict[str, Case]) -> list[Row]:
     """Which rank fails, and how, is the same as on gloo, but for a send that blocks on NCCL."""
     rows = []
-    for example, start in EXPECTED.items():
-        found = [case for case in cases.values() if f"/{example}.py:" in case.first_line]
-        pattern = start.replace("UnfinishedWork", "UnfinishedWork|.*: Deadlock")
-        is_right = bool(found and re.match(pattern, found[0].first_line))
-        rows.append((example, said(found[0]) if found else "not found", is_right))
+    for example in EXAMPLES:
+        bug, fixed = example.cases(cases)
+        pattern = example.start.replace("UnfinishedWork", "UnfinishedWork|.*: Deadlock")
+        rows.append((example.name, said(bug), bool(re.match(pattern, bug.first_line))))
+        rows.append((f"{example.name}, fixed", said(fixed), fixed.outcome == "passed"))
     return rows
 
 
@@ -63,19 +68,10 @@ def memory(cases: dict[str, Case]) -> list[Row]:
     ]
 
 
-def hazards(cases: dict[str, Case]) -> list[Row]:
-    rows = []
-    for name, case in cases.items():
-        kind = CERTAIN.get(name.partition("[")[0])
-        is_right = f": {kind or 'Deadlock'}" in case.first_line or not (kind or is_failure(case))
-        rows.append(
-            (
-                name,
-                "passed: no hang this time" if case.outcome == "passed" else said(case),
-                is_right,
-            )
-        )
-    return rows
+def as_named(cases: dict[str, Case]) -> list[Row]:
+    """Each case's last parameter is its finding, or "passed"."""
+    expected = {name: re.search(r"(\w+)-\w+-w\d+\]", name)[1] for name in cases}
+    return [(name, said(case), expected[name] in said(case)) for name, case in cases.items()]
 
 
 def is_failure(case: Case) -> bool:
@@ -90,22 +86,30 @@ def said(case: Case) -> str:
 class Check:
     name: str
     arguments: list
-    judge: Callable[[dict[str, Case]], list[Row]]
+    judge: Callable[[dict[str, Case]], list[Row]] = lambda cases: []
+    side: str | None = None
+    """The column of the table of model against hardware that its cases go into."""
     process: subprocess.Popen | None = None
 
 
 def checks(nccl: str, gloo: str, has_gpu: bool) -> list[Check]:
     """The longest first."""
-    on_nccl, broken = f"--backend={nccl}", sorted((ROOT / "examples" / "broken").glob("*.py"))
+    on_nccl = f"--backend={nccl}"
     on_memory = [] if has_gpu else ["-k", "not leak"]
+    # The programs assert their values, so that it is NCCL that fails them, and not our checks.
+    bare = [on_nccl, *["--allow=InvalidArgument,BufferRace", "--case-timeout=25"] * has_gpu]
     return [
-        Check("nccl_sim: may hang", [on_nccl, NCCL / "hazards.py", "--case-timeout=25"], hazards),
+        *(Check(f"{name} on NCCL", [*bare, *PROGRAMS[name]], side="hardware") for name in PROGRAMS),
+        Check("comparisons", [on_nccl, SCENARIOS / "comparisons.py"], as_named),
         Check(f"suites on {nccl}", [on_nccl, "--world-size=3", "suites"], all_pass),
-        Check("nccl_sim: taken", [on_nccl, NCCL / "legal.py"], each_passes),
-        Check("examples/broken", [on_nccl, "--world-size=3", *broken], broken_examples),
-        Check("nccl_sim: refused", [on_nccl, NCCL / "refused.py"], each_passes),
+        Check(
+            "the model", ["--backend=nccl_sim", *itertools.chain(*PROGRAMS.values())], side="model"
+        ),
+        Check("examples/findings", [on_nccl, *(each.path for each in EXAMPLES)], examples),
         Check(f"suites on {gloo}", [f"--backend={gloo}", "--world-size=3", "suites"], all_pass),
         Check("leaks and races", [f"--backend={nccl},{gloo}", MEMORY, *on_memory], memory),
+        Check("training", [on_nccl, SCENARIOS / "training.py"], as_named),
+        Check("measure()", [on_nccl, BUDGETS], all_pass),
     ]
 
 
@@ -144,12 +148,22 @@ def run_all(planned: list[Check], logs: Path) -> None:
         process.wait()
 
 
+def cases_in(folder: Path) -> dict[str, Case]:
+    return read_junit(xml) if (xml := folder / "junit.xml").exists() else {}
+
+
+def model_against_hardware(planned: list[Check], logs: Path, backend: str) -> list[tuple]:
+    sides = {"model": {}, "hardware": {}}
+    for number, check in enumerate(planned):
+        if check.side:
+            sides[check.side] |= cases_in(logs / str(number))
+    return model_table.rows(**sides, backend=backend)
+
+
 def rows_of(check: Check, folder: Path) -> list[Row]:
     if check.process is None:
         return [("all", "not started: the time was up", False)]
-    xml = folder / "junit.xml"
-    cases = read_junit(xml) if xml.exists() else {}
-    code = check.process.returncode
+    cases, code = cases_in(folder), check.process.returncode
     ending = [] if cases and code in (0, 1) else [("the run", f"exit code {code}", False)]
     return [*check.judge(cases), *ending]
 
@@ -179,12 +193,13 @@ def main() -> int:
         for number, check in enumerate(planned)
         for name, seen, is_right in rows_of(check, logs / str(number))
     ]
+    compared = model_against_hardware(planned, logs, backends[0])
+    print(*table([("program", "model", "hardware", "verdict"), *compared]), "", sep="\n")
     print(*table([("check", "case", "verdict", "seen"), *rows]), sep="\n")
-    wrong = sum(row[2] != "ok" for row in rows)
+    wrong = sum(row[2] != "ok" for row in rows) + sum(row[3].isupper() for row in compared)
     where = "A rehearsal: nothing ran on a GPU. " if options.rehearse else ""
-    print(
-        f"\n{where}{wrong} of {len(rows)} wrong, in {time.monotonic() - began:.0f} s. Logs: {logs}"
-    )
+    total, seconds = len(rows) + len(compared), time.monotonic() - began
+    print(f"\n{where}{wrong} of {total} wrong, in {seconds:.0f} s. Logs: {logs}")
     return 1 if wrong else 0
 
 

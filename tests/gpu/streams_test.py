@@ -2,6 +2,7 @@
 
 import pytest
 
+from disttest._backends import NcclVariant
 from disttest._checks import notable
 from disttest._diagnosis import deadlock
 from disttest._diagnosis.judge import judge
@@ -14,6 +15,7 @@ from disttest._trace.journal import Entry, Journal, create_memory
 
 WORLD = Group("0", (0, 1), "nccl", is_default=True)
 OTHER = Group("1", (0, 1), "nccl")
+EAGER = NcclVariant(is_nccl2=True, is_eager=True, has_pair_communicators=False)
 RULES = Rules(timeout=300)
 
 
@@ -24,12 +26,15 @@ def reduce(group=WORLD, count=4, **more):
     )
 
 
-def transfer(operation, peer):
-    return Call(operation, Family(operation), WORLD, peer=peer, blocking=False)
+def transfer(operation, peer, group=WORLD, **more):
+    return Call(operation, Family(operation), group, peer=peer, blocking=False, **more)
 
 
-def first_line(*programs, draining=(), finished=(), stalled_for=3):
-    """Each program lists calls, and numbers for waits on earlier entries. None if no deadlock."""
+def first_line(*programs, draining=(), finished=(), inside=(), stalled_for=3):
+    """Each program lists calls, and numbers for waits on earlier entries. None if no deadlock.
+
+    The ranks `inside` have not returned from their last call.
+    """
     history = CallHistory(len(programs), notable)
     records, journals = [], []
     for rank, program in enumerate(programs):
@@ -50,6 +55,10 @@ def first_line(*programs, draining=(), finished=(), stalled_for=3):
         main = events.ThreadView(activity, stalled_for=stalled_for)
         for at in on_host[:1]:
             main = events.ThreadView(events.Activity.WAITS_FOR_CALL, call=program[at], position=at)
+        if rank in inside:
+            is_creation = (call := program[-1]).family == Family.NEW_GROUP
+            activity = events.Activity["CREATES_GROUP" if is_creation else "WAITS_FOR_CALL"]
+            main = events.ThreadView(activity, call=call, position=len(program) - 1)
         # A host that waits for its GPU spins.
         before, now = (
             events.ProbeReply(journal.length, main, time=at, cpu_seconds=at) for at in (1.0, 2.0)
@@ -124,3 +133,29 @@ def test_a_host_that_still_answers_is_not_deadlocked():
 def test_sends_that_no_buffer_has_taken_are_found_after_a_long_stall():
     programs = [[transfer("send", peer), 0, transfer("recv", peer), 2] for peer in (1, 0)]
     assert first_line(*programs, stalled_for=9).startswith("ranks 0-1: Deadlock")
+
+
+def test_a_first_message_in_its_direction_holds_the_host():
+    send, receive = (transfer(each, 1, variant=EAGER) for each in ("send", "recv"))
+    back = transfer("send", 0, variant=EAGER)
+    line = first_line([receive, 0, send], [back], inside=[0], finished=[1], stalled_for=0)
+    assert "rank 0 waiting in send(to 1)" in line
+    taken = transfer("recv", 0, variant=EAGER)
+    assert first_line([send, send], [taken], inside=[0], finished=[1], stalled_for=0) is None
+
+
+def test_a_batch_meets_a_plain_call_only_on_one_communicator():
+    def programs(**more):
+        return [transfer("recv", 1, **more), 0], [transfer("send", 0, batched=True, **more), 0]
+
+    assert ": Deadlock" in first_line(*programs(), stalled_for=9)
+    assert first_line(*programs(variant=EAGER), stalled_for=9) is None
+
+
+def test_a_split_waits_for_every_rank_of_its_parent():
+    queue = Group("new_group split 0", (0, 1), "nccl")
+    split = Call("new_group", Family.NEW_GROUP, queue, blocking=False, is_split=True)
+    line = first_line([split], [], inside=[0], finished=[1])
+    assert line.startswith("rank 1: Deadlock: finished, with rank 0 waiting in new_group")
+    # A rank that is no member leaves first, while the members still set the group up.
+    assert first_line([split], [split], inside=[0], finished=[1]) is None

@@ -27,7 +27,9 @@ def gathered(value):
 
 
 def test_every_plugin_in_the_manual_is_checked_here():
-    rows = re.findall(r"^\| `([\w-]+)` \|", (ROOT / "docs" / "plugins.md").read_text("utf-8"), re.M)
+    page = (ROOT / "docs" / "pytest.md").read_text("utf-8")
+    section = page.partition("\n## Plugins\n")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| `([\w-]+)` \|", section, re.M)
     checked = {name for name in globals() if name.startswith("test_plugin_")}
     assert {f"test_plugin_{name.replace('-', '_')}" for name in rows} == checked
 

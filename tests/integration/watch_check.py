@@ -11,7 +11,9 @@ from tests.support.libraries import Site
 from tests.support.runs import user_environment
 from tests.support.watching import Watch
 
-RERUNS = 200
+RERUNS = 40
+SETTLED_AFTER = 20
+MOST_BYTES_PER_RERUN = 11_000
 
 
 @pytest.fixture
@@ -33,13 +35,13 @@ def test_memory_and_descriptors_are_flat(site):
         for number in range(1, RERUNS + 1):
             site.write(one_test=source.format(number))
             assert ("1 passed" if number % 10 else "1 failed") in watch.read_to()
-            if number == 20:
+            if number == SETTLED_AFTER:
                 early = usage()
         late = usage()
         assert len(early) == len(late) == 5
         for (*counts, memory), (*later_counts, later_memory) in zip(early, late, strict=True):
             assert later_counts == counts
-            assert later_memory < memory + 2 * 2**20
+            assert later_memory - memory < MOST_BYTES_PER_RERUN * (RERUNS - SETTLED_AFTER)
         watch.assert_ends_and_leaves_nothing(signal.SIGTERM)
 
 

@@ -50,7 +50,7 @@ def test_the_command_line_beats_the_variable_which_beats_the_file(tmp_path):
 def test_new_interpreters_read_them_too(tmp_path):
     addopts = "--sanitize --world-size 3 --seed=3 --preload slow,slower -n 1"
     make_project(tmp_path, addopts, "pyproject.toml")
-    run = run_disttest(cwd=tmp_path)
+    run = run_disttest(cwd=tmp_path, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": ""})
     assert run.outcomes == {"test_it[gloo-w3]": "passed"}, run.output
     assert run["test_it"].properties["options"] == str([None, 3, True, None, None, None, None])
 

@@ -113,6 +113,26 @@ def test_ranks_that_die_at_start_up_fail_every_test(tmp_path):
     assert "during start-up" in run["test_one"].first_line
 
 
+@pytest.mark.parametrize(
+    ("backend", "header", "statement", "first_line"),
+    [
+        ("gloo", "if True", "int('')", "rank 1: ValueError at conftest.py:3"),
+        ("dry_run", "def pytest_configure()", "int('')", "rank 1: ValueError at conftest.py:3"),
+        ("dry_run", "def pytest_configure()", "pytest.xfail()", "rank 1: ProcessFailure"),
+    ],
+)
+def test_a_conftest_that_raises_in_one_rank(tmp_path, backend, header, statement, first_line):
+    (tmp_path / "conftest.py").write_text(
+        f"import os, pytest\n{header}:\n    if os.getenv('RANK') == '1': {statement}\n"
+    )
+    (tmp_path / "fine_test.py").write_text(PASSING)
+    run = run_disttest(f"--backend={backend}", cwd=tmp_path)
+    assert run.code == 1
+    for case in run["test_one"], run["test_two"]:
+        assert case.first_line.startswith(first_line), case.text
+        assert "Consequences" not in case.text and "importlib" not in case.text
+
+
 def test_the_end_of_a_healthy_gang_is_judged_too(tmp_path):
     (tmp_path / "end_test.py").write_text(
         """

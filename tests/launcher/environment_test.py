@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from tests.support.runs import PATIENCE, run_disttest, user_environment
+from tests.support.runs import NO_OTHER_PLUGINS, PATIENCE, run_disttest, user_environment
 
 COMMAND = [sys.executable, "-m", "disttest", "-pno:cacheprovider"]
 PASSING = "import torch.distributed as dist\ndef test_one(): dist.barrier()\n"
@@ -49,7 +49,9 @@ def test_needs_new_ranks(): pass
 def start(folder, source, command=COMMAND, **options):
     (folder / "some_test.py").write_text(source)
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
-    return subprocess.Popen(command, cwd=folder, env=user_environment(), **options)
+    return subprocess.Popen(
+        command, cwd=folder, env=user_environment(**NO_OTHER_PLUGINS), **options
+    )
 
 
 def finish(process):

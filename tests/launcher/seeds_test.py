@@ -10,8 +10,8 @@ SCENARIO = Path(__file__).parent / "scenarios" / "seeds.py"
 HINT = "drew random numbers without seeding"
 
 
-def launch(*options, hash_seed=""):
-    return run_disttest(SCENARIO, *options, env={"PYTHONHASHSEED": hash_seed})
+def launch(*options):
+    return run_disttest(SCENARIO, *options, env={"PYTHONHASHSEED": ""})
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def run():
 
 @pytest.fixture(scope="module")
 def shared():
-    return launch("--no-seed-per-rank", "-k", "plain or without_draws", hash_seed="5")
+    return run_disttest(SCENARIO, "--no-seed-per-rank", "-k", "plain or without_draws")
 
 
 def test_ranks_differ_with_no_option(run):
@@ -35,7 +35,7 @@ def test_ranks_differ_with_no_option(run):
 
 def test_they_are_alike_where_the_user_says_so(run, shared):
     seen = shared["test_plain"].properties
-    assert (seen["distinct_hashes"], seen["distinct_draws"], seen["variable"]) == ("1", "{1}", "5")
+    assert (seen["distinct_hashes"], seen["distinct_draws"], seen["variable"]) == ("1", "{1}", "1")
     assert run["test_marked"].properties["distinct_draws"] == "{1}"
     assert "Rerun: disttest --no-seed-per-rank " in shared["test_other_without_draws"].text
 

@@ -7,4 +7,4 @@ from tests.support.runs import run_disttest
 
 def test_they_pass_and_fail_alike_on_all_ranks():
     run = run_disttest(Path(__file__).parent / "scenarios" / "replicas.py")
-    assert list(run.outcomes.values()) == ["passed"] * 10, run.output
+    assert list(run.outcomes.values()) == ["passed"] * 13, run.output

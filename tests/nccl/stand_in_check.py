@@ -35,7 +35,7 @@ def run(tmp_path_factory):
         ],
         check=True,
     )
-    arguments = ("--backend=cpu:nccl2", "--world-size=3", "--case-timeout=60")
+    arguments = ("--backend=cpu:nccl-lazy", "--world-size=3", "--case-timeout=60")
     return run_disttest(PROGRAMS, *arguments, env={"PYTHONPATH": built})
 
 

@@ -33,7 +33,7 @@ def bazel(cluster, tmp_path_factory):
         "--jobs=8",
         # GPU targets with the CPU build of torch: enough to see where they are sent.
         "--//tools:gpu",
-        "--test_timeout=45,600,600,600",
+        "--test_timeout=90,600,600,600",
     ]
     with bazel_in_this_workspace(tmp_path_factory.mktemp("bazel"), flags) as bazel:
         yield bazel

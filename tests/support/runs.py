@@ -15,7 +15,16 @@ from tests.support import fork_server
 
 ROOT = Path(disttest.__file__).absolute().parent.parent
 # A run that sets one of these needs a new interpreter, since it is read at the start.
-_READ_AT_START = re.compile(r"PY(THON|TORCH)|TORCH|CUDA|NCCL|GLOO|LD_|LC_|LANG|.*_THREADS")
+_READ_AT_START = re.compile(
+    r"PYTHON(?!PATH)|PYTORCH|TORCH|CUDA(?!_VISIBLE)|NCCL|GLOO|LD_|LC_|LANG|.*_THREADS"
+)
+# What makes torch import torch._dynamo, which takes as long as torch itself.
+_NEEDS_DYNAMO = re.compile(
+    r"torch\.(optim|compile|testing\._internal|distributed\.(fsdp|tensor|pipelining))|DataParallel"
+)
+_NEEDS_PLUGINS = re.compile(r"-n|--cov")
+# They slow each rank's start, and in a sandbox pytest would rewrite all of hypothesis each time.
+NO_OTHER_PLUGINS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
 # Only a guard against a hung run; no test depends on its value.
 PATIENCE = 280
 
@@ -108,21 +117,43 @@ def _run_afresh(module, args, cwd, variables, stdin, timeout):
     return done.returncode, done.stdout
 
 
-def run_module(module, *args, cwd=None, env=None, stdin=""):
-    env = env or {}
+def _can_be_forked(env):
+    """Whether a process that has imported torch can still take these variables."""
+    folders = filter(None, str(env.get("PYTHONPATH", "")).split(os.pathsep))
+    acts_at_start = any(Path(folder, "sitecustomize.py").exists() for folder in folders)
+    return not acts_at_start and not any(map(_READ_AT_START.match, env))
+
+
+def _slow_imports(args):
+    """What the repository's files among the arguments would import, in each process of the run."""
+    paths = [each for each in args if isinstance(each, Path) and each.is_relative_to(ROOT)]
+    files = [file for path in paths for file in (path, *path.glob("*.py")) if file.is_file()]
+    needs_dynamo = any(_NEEDS_DYNAMO.search(file.read_text("utf-8")) for file in files)
+    return ("torch._dynamo",) if needs_dynamo else ()
+
+
+def run_module(module, *args, cwd=None, env=None, stdin="", preload=()):
+    env, preload = env or {}, preload or _slow_imports(args)
+    if module == "disttest" and not any(_NEEDS_PLUGINS.match(str(each)) for each in args):
+        env = NO_OTHER_PLUGINS | env
     with tempfile.TemporaryDirectory() as scratch:
         xml = Path(env.get("XML_OUTPUT_FILE", Path(scratch, "junit.xml")))
         xml_option = [] if "XML_OUTPUT_FILE" in env else [f"--junitxml={xml}"]
         no_cache = [] if cwd else ["-p", "no:cacheprovider"]
         args = [*xml_option, *no_cache, *map(str, args)]
         where = (cwd or scratch, user_environment(**env), stdin, PATIENCE)
-        if module == "disttest" and not any(map(_READ_AT_START.match, env)):
-            code, output = fork_server.run(module, args, *where, user_environment())
+        if module == "disttest" and _can_be_forked(env):
+            code, output = fork_server.run(module, args, *where, user_environment(), preload)
         else:
             code, output = _run_afresh(module, args, *where)
         return Run(code, output, read_junit(xml) if xml.exists() else {})
 
 
 def run_disttest(*args, **options):
-    """Runs `python -m disttest ARGS`, in an empty folder unless `cwd` is given."""
+    """Runs `python -m disttest ARGS`, in an empty folder unless `cwd` is given.
+
+    To save CPU time it is forked from a process that has torch, and loads no other pytest plugin.
+    To start it as a user would, give `env` an empty PYTHONHASHSEED. For the plugins, give it an
+    empty PYTEST_DISABLE_PLUGIN_AUTOLOAD.
+    """
     return run_module("disttest", *args, **options)

@@ -10,7 +10,7 @@ import sys
 import psutil
 
 from tests.support.leftovers import living
-from tests.support.runs import PATIENCE, user_environment
+from tests.support.runs import NO_OTHER_PLUGINS, PATIENCE, user_environment
 
 IDLE = "Waiting for changes; Ctrl-C ends\n"
 
@@ -23,7 +23,7 @@ class Watch:
         self.process = subprocess.Popen(
             [sys.executable, "-m", "disttest", "--watch", *map(str, arguments)],
             cwd=folder,
-            env=user_environment(**variables),
+            env=user_environment(**NO_OTHER_PLUGINS | variables),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -14,7 +14,7 @@ _NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ01234567
 
 _REFUSED = {
     "backend": 'write backends = ["gloo"], a list',
-    "main": "the launcher is the main program, so remove it and list the test files in srcs",
+    "main": "the launcher is the main program, so remove it and list the test files in srcs, or give script",
     "simulate_nodes": "write nodes = [2], a list",
     "timeouts": "write timeout for the target, or case_timeout for each test",
     "world_size": "write world_sizes = [2], a list",
@@ -51,6 +51,15 @@ def _expected(attribute, what, example, value):
 
 def is_conftest(source):
     return str(source).replace(":", "/").split("/")[-1] == "conftest.py"
+
+def _script(script, script_args, srcs):
+    if script == None:
+        return "script_args needs a script. For tests, write args." if script_args else _srcs(srcs)
+    if type(script) not in ("string", "Label") or not str(script).endswith(".py"):
+        return _expected("script", "one Python file", '"train.py"', script)
+    if srcs:
+        return "give srcs or script, not both. Put the script's other files in a py_library in deps."
+    return _strings("script_args", script_args, '["--steps=3"]')
 
 def _srcs(srcs):
     if not _is_list_of(srcs, "string", "Label") or all([is_conftest(src) for src in srcs]):
@@ -143,7 +152,9 @@ def _other_attributes(attributes):
 
 def argument_problem(
         *,
-        srcs,
+        srcs = None,
+        script = None,
+        script_args = [],
         backends = ["gloo"],
         world_sizes = [2],
         nodes = [1],
@@ -160,7 +171,7 @@ def argument_problem(
     """Gives the first thing that is wrong with the arguments, or None."""
     return (
         _other_attributes(attributes) or
-        _srcs(srcs) or
+        _script(script, script_args, srcs) or
         _backends(backends) or
         _counts("world_sizes", world_sizes, "[2, 4]") or
         _counts("nodes", nodes, "[1, 2]") or

@@ -13,6 +13,9 @@ _MAIN = Label(":launcher_main.py")
 # By this the main program tells the arguments before it from those of --test_arg.
 _END_OF_ARGS = "--end-of-target-args"
 
+# It moves what comes before this to the end, since options cannot follow a script.
+_END_OF_SCRIPT = "--end-of-script-args"
+
 def _conftests(srcs):
     """Gives this package's conftest.py files that lie above a source and are not listed."""
     paths = [src.removeprefix(":") for src in srcs if type(src) == "string"]
@@ -29,6 +32,9 @@ def _conftests(srcs):
 def _literal(text):
     """Guards text against the variable expansion and word splitting that Bazel gives `args`."""
     return "'{}'".format(text.replace("$", "$$").replace("'", "'\\''"))
+
+def _script_argument(text):
+    return _literal(text).replace("$$(rootpath ", "$(rootpath ")
 
 def _combination_args(combination, states_nodes):
     args = [
@@ -82,7 +88,9 @@ def _merged(defaults, given):
 def dist_py_test(
         *,
         name,
-        srcs,
+        srcs = None,
+        script = None,
+        script_args = [],
         backends = ["gloo"],
         world_sizes = [2],
         nodes = [1],
@@ -109,6 +117,8 @@ def dist_py_test(
     Args:
       name: The suite's name.
       srcs: pytest or unittest files. The package's conftest.py is added.
+      script: In place of srcs, a script that runs as `__main__` on each rank, as under torchrun.
+      script_args: Its arguments. `{tmp_path}` and `$(rootpath LABEL)` are expanded, and no more.
       backends: A list of backends, or a dict from a name for the targets to a backend.
       world_sizes: The numbers of ranks.
       nodes: The numbers of simulated nodes. A target with several is NAME_BACKEND_wN_nM.
@@ -139,10 +149,13 @@ def dist_py_test(
     share_gpu = _or(share_gpu, False)
     preload = _or(preload, [])
     single_process = _or(single_process, False)
+    script_args = _or(script_args, [])
     args = _or(args, [])
     tags = _or(tags, [])
     problem = argument_problem(
         srcs = srcs,
+        script = script,
+        script_args = script_args,
         backends = backends,
         world_sizes = world_sizes,
         nodes = nodes,
@@ -174,11 +187,16 @@ def dist_py_test(
     if case_timeout != None:
         common_args.append("--case-timeout={}".format(case_timeout))
 
-    # Outside a sandbox, pytest would climb out of the runfiles and into the source tree.
-    common_args += ["--rootdir=.", "--confcutdir=."]
-    common_args += ["$(rootpaths {})".format(src) for src in srcs if not is_conftest(src)]
-
-    all_srcs = list(srcs) + _conftests(srcs) + [_MAIN]
+    program = []
+    if script:
+        program = ["run", "$(rootpath {})".format(script), "--"]
+        program += [_script_argument(each) for each in script_args] + [_END_OF_SCRIPT]
+        all_srcs = [script, _MAIN]
+    else:
+        # Outside a sandbox, pytest would climb out of the runfiles and into the source tree.
+        common_args += ["--rootdir=.", "--confcutdir=."]
+        common_args += ["$(rootpaths {})".format(src) for src in srcs if not is_conftest(src)]
+        all_srcs = list(srcs) + _conftests(srcs) + [_MAIN]
     all_deps = _or(deps, []) + [Label(":launcher_deps")]
     if packages == None:
         all_deps = all_deps + [Label(":packages_by_flag")]
@@ -202,7 +220,7 @@ def dist_py_test(
             srcs = all_srcs,
             main = _MAIN,
             deps = all_deps,
-            args = _combination_args(combination, list(nodes) != [1]) + common_args + args + [_END_OF_ARGS],
+            args = program + _combination_args(combination, list(nodes) != [1]) + common_args + args + [_END_OF_ARGS],
             shard_count = _shards(shard_count, combination),
             tags = _unique(list(tags) + _combination_tags(combination) + resources),
             exec_properties = _merged(

@@ -12,6 +12,7 @@ from pathlib import Path
 _LONGEST_VARIABLE = 128 * 1024 - 64
 # dist_py_test ends its `args` with this, and Bazel puts each --test_arg after them.
 _END_OF_TARGET_ARGS = "--end-of-target-args"
+_END_OF_SCRIPT_ARGS = "--end-of-script-args"
 
 
 def _drop_doubled_slashes() -> None:
@@ -48,6 +49,13 @@ def _note_test_args() -> None:
         end = sys.argv.index(_END_OF_TARGET_ARGS)
         del sys.argv[end]
         os.environ[TEST_ARGS_VARIABLE] = shlex.join(sys.argv[end:])
+
+
+def _put_script_last() -> None:
+    """A --test_arg is for disttest, and so must come before the target's script."""
+    if _END_OF_SCRIPT_ARGS in sys.argv:
+        end = sys.argv.index(_END_OF_SCRIPT_ARGS)
+        sys.argv[2:] = [*sys.argv[end + 1 :], *sys.argv[2:end]]
 
 
 def _group_of_bazel_s_script() -> int:
@@ -91,9 +99,10 @@ if __name__ == "__main__":
 
     from disttest._config import hash_seeds
 
+    _note_test_args()
+    _put_script_last()
     hash_seeds.restart_with_first()
     _export_import_path()
-    _note_test_args()
     if "TEST_SRCDIR" not in os.environ:
         # `bazel run //tools:launcher` starts in the runfiles, but paths are the user's.
         os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))

@@ -111,12 +111,12 @@ class FakeBackend:
                 self._received.mark(outputs, source)
             return
         callers = _torchs_callers()
-        if any(row.name in callers for row in hooks.PIPELINE_VOTES):
+        if _is_vote(call, callers):
             # A stage that votes against ends the dry run, so all others can suppose that none does.
+            if call.family != Family.RECV and not args[0][0].item():
+                self._journal.give_up(Limitation.PIPELINE_SHAPES, "PipelineStage")
             for vote in outputs:
                 vote.fill_(1)
-            if not args[0][0].item():
-                self._journal.give_up(Limitation.PIPELINE_SHAPES, "PipelineStage")
         elif _is_bookkeeping(call, callers):
             if call.family == Family.BROADCAST:
                 checksum = zlib.crc32(str(args[0][0].tolist()).encode())
@@ -140,11 +140,10 @@ class FakeBackend:
         if not self.records_joins:
             return
         members = made.members or tuple(range(group.size()))
-        operation = "new_group" if made.members else "init_process_group"
         if not self._call_table.is_launchers_world(None if made.members else group):
-            self._journal.give_up(Limitation.SAME_RANKS, operation)
+            self._journal.give_up(Limitation.SAME_RANKS, made.operation)
         queue = Group(group.group_name, members, DRY_RUN.name, is_default=not made.members)
-        call = Call(operation, Family.NEW_GROUP, queue)
+        call = Call(made.operation, Family.NEW_GROUP, queue)
         number = self._call_table.enter(call, sys._getframe().f_back).number
         position = self._journal.append(Entry.ISSUED, number)
         self._handles.note_call(position, call, (), made.timeout)
@@ -160,6 +159,12 @@ def _torchs_callers() -> dict[str, str]:
         if source_files.is_distributed(code.co_filename)
         or source_files.may_wait_natively(code.co_filename)
     }
+
+
+def _is_vote(call: Call, callers: dict[str, str]) -> bool:
+    """Whether a pipeline's stages are agreeing that all have their shapes."""
+    is_reduced = call.reduce_op == "MIN" and hooks.PIPELINE_START.name in callers
+    return is_reduced or any(row.name in callers for row in hooks.PIPELINE_VOTES)
 
 
 def _is_bookkeeping(call: Call, callers: dict[str, str]) -> bool:

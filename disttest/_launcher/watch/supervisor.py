@@ -14,9 +14,9 @@ import sys
 import time
 
 from disttest._config.bazel import BazelEnvironment
-from disttest._config.options import PLUGIN_PREFIX
+from disttest._config.options import PLUGIN_PREFIX, BadArgument
 from disttest._hosts import membership
-from disttest._launcher.arguments import Arguments, BadArgument
+from disttest._launcher.arguments import Arguments
 from disttest._launcher.watch import messages, server_start
 from disttest._launcher.watch.changes import Changes
 from disttest._platform import descriptors, process_table, processes

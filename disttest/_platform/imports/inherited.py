@@ -17,7 +17,7 @@ from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any
 
-from disttest._platform import ownership, pytest_private, rank_coverage
+from disttest._platform import ownership, pytest_private, rank_coverage, when_imported
 from disttest._platform.imports import lookup, variables
 from disttest._platform.imports.generators import Generators
 from disttest._platform.imports.log import ImportLog, Refusal
@@ -114,6 +114,8 @@ class InheritedImports:
         self.taken.append(package)
         for name, module in modules.items():
             sys.modules.setdefault(name, module)
+        for name in modules:
+            when_imported.note_import(name)
         self._needed_later.update(*(each.needs for each in steps[1:] if not each.order.is_late))
         for each in steps:
             variables.apply(each.writes)

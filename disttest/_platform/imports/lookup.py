@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec
+from types import FunctionType, ModuleType
 
 from disttest._platform.ownership import Owner, owner_of
 
 
 def package_of(module: str) -> str:
     return module.partition(".")[0]
+
+
+def imported_from(modules: Iterable[object]) -> list[str]:
+    """The modules among these modules' globals, and those of their classes and functions."""
+    names: dict[object, None] = {}
+    for module in modules:
+        for value in list(object.__getattribute__(module, "__dict__").values()):
+            if issubclass(kind := type(value), ModuleType):
+                names[object.__getattribute__(value, "__dict__").get("__name__")] = None
+            elif kind is FunctionType or issubclass(kind, type):
+                names[getattr(value, "__module__", None)] = None
+    return [name for name in names if isinstance(name, str)]
 
 
 def find_after(finder: object, name: str, path: Sequence[str] | None) -> ModuleSpec | None:

@@ -49,6 +49,7 @@ class Bazel:
     def command(self, name, *args):
         # The server leaves by itself if the check is killed.
         startup = [f"--output_base={self.scratch / 'base'}", "--max_idle_secs=120"]
+        startup.append("--host_jvm_args=-XX:TieredStopAtLevel=1")  # As in .bazelrc.
         flags = {"clean": [], "query": self.flags}.get(name, [*self.flags, *BUILD_FLAGS])
         return [str(word) for word in (WRAPPER, *startup, name, *flags, *args)]
 

@@ -52,10 +52,13 @@ def wheel(git_url, tmp_path_factory):
     return path
 
 
-@pytest.fixture(scope="module", params=["file", "git"])
-def scripts(request, git_url, wheel, tmp_path_factory):
-    """The bin folder of a new environment that disttest was installed in."""
-    prefix = tmp_path_factory.mktemp("environment")
+@pytest.fixture(scope="module")
+def scripts(wheel, tmp_path_factory):
+    return install(wheel, tmp_path_factory.mktemp("environment"))
+
+
+def install(source, prefix):
+    """Returns the bin folder of a new environment that has disttest."""
     venv.create(prefix, symlinks=True)
     required = {
         f"locked_{name}"
@@ -66,7 +69,6 @@ def scripts(request, git_url, wheel, tmp_path_factory):
             f"{path}/site-packages\n" for path in locked_repositories() if path.name in required
         )
     )
-    source = wheel if request.param == "file" else f"git+{git_url}"
     pip = [sys.executable, "-m", "pip", "--python", prefix / "bin" / "python"]
     run(*pip, "install", *OFFLINE, source)
     return prefix / "bin"
@@ -77,12 +79,10 @@ def test_the_wheel_holds_the_whole_typed_package_and_nothing_else(wheel):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     sources = {str(path.relative_to(ROOT)) for path in ROOT.glob("disttest/**/*.py")}
     assert packed >= sources | {"disttest/py.typed"}
-    assert [name for name in packed if not name.startswith("disttest/")] == []
+    assert [name for name in packed if not name.startswith("disttest/")] == ["disttest-attach.pth"]
 
 
-@pytest.mark.parametrize(
-    "path", ["MODULE.bazel", "examples/bzlmod/MODULE.bazel", "docs/workspaces.md"]
-)
+@pytest.mark.parametrize("path", ["MODULE.bazel", "examples/bzlmod/MODULE.bazel", "docs/bazel.md"])
 def test_the_bazel_module_has_the_wheel_s_version(wheel, path):
     stated = re.search(r'name = "disttest",\s+version = "(.*?)"', (ROOT / path).read_text("utf-8"))
     assert stated[1] == wheel.name.split("-")[1]
@@ -96,6 +96,22 @@ def test_it_runs_distributed_tests(scripts, program, tmp_path):
     cases = read_junit(tmp_path / "junit.xml")
     assert [case.outcome for case in cases.values()] == ["passed", "passed"]
     assert "test_sum[gloo-w2]" in cases
+
+
+def test_a_git_url_installs_the_same_files(scripts, git_url, tmp_path):
+    def files(folder):
+        paths = folder.parent.glob("lib/*/site-packages/disttest/**/*.py")
+        return {path.relative_to(folder.parent): path.read_bytes() for path in paths}
+
+    from_git = install(f"git+{git_url}", tmp_path)
+    assert files(from_git) == files(scripts) != {}
+    run(from_git / "disttest", "--help", cwd=tmp_path)
+
+
+def test_a_command_is_watched_even_if_it_replaces_pythonpath(scripts, tmp_path):
+    join = "import torch.distributed as d; d.init_process_group('gloo', 'file://s', None, 1, 0)"
+    python = ["env", "PYTHONPATH=.", scripts / "python", "-c", join.replace("//", f"//{tmp_path}/")]
+    run(scripts / "disttest", "run", "--", *python, cwd=tmp_path)
 
 
 def test_it_runs_the_conformance_suites(scripts, tmp_path):

@@ -94,6 +94,58 @@ def test_no_survivor(world):
     faults.kill(world.rank)
 
 
+@pytest.mark.distributed(phases=[3, 2])
+@pytest.mark.parametrize("how", ["at_once", "at_a_collective", "from_one_rank"])
+def test_kill_job(world, how):
+    if world.phase == 1:
+        names = sorted(path.name for path in world.tmp_path.iterdir())
+        assert names == ["0-0", "0-1", "1-0", "1-1", "2-0", "2-1"]
+        return
+    if how == "at_a_collective":
+        faults.kill_job(at_collective=2)
+    try:
+        for step in range(3):
+            (world.tmp_path / f"{world.rank}-{step}").touch()
+            if step == 1 and (how == "at_once" or (how == "from_one_rank" and world.rank == 1)):
+                faults.kill_job()
+            dist.barrier()
+    finally:
+        (world.tmp_path / "unwound").touch()
+
+
+@pytest.mark.distributed(phases=[3, 1])
+def test_fails_after_kill_job(world):
+    if world.phase == 0:
+        faults.kill_job()
+    assert world.size == 3
+
+
+@pytest.mark.distributed(phases=[3, 1])
+def test_fails_beside_kill_job(world):
+    assert world.rank != 2
+    faults.kill_job()
+
+
+def test_kill_job_in_the_last_phase():
+    faults.kill_job()
+
+
+@pytest.mark.distributed(phases=[3, 1])
+def test_kill_job_never_strikes():
+    faults.kill_job(at_collective=2)
+    dist.barrier()
+
+
+@pytest.mark.distributed(phases=[3, 4])
+def test_survivor_waits_for_neighbours_of_the_dead(world):
+    if world.phase == 0:
+        return
+    dist.barrier()
+    faults.kill(1, at_collective=1)
+    with pytest.raises(RuntimeError):
+        dist.all_gather([torch.ones(1) for _ in range(world.size)], torch.ones(1))
+
+
 def test_bad_arguments():
     with pytest.raises(errors.RankOutOfBounds):
         faults.kill(3)

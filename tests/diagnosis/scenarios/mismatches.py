@@ -1,5 +1,6 @@
 """At world size 3, with rank 1 as the odd one."""
 
+import contextlib
 import datetime
 import threading
 
@@ -12,10 +13,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def test_count_that_aborts(world):
-    dist.barrier()  # The abort is judged half a second later, by when all must have called.
     if world.rank == 1:
         dist.all_reduce(torch.ones(4))  # here
     else:
+        dist.all_reduce(torch.ones(800))  # others
+
+
+def test_count_that_aborts_beside_a_handler(world):
+    if world.rank == 1:
+        dist.all_reduce(torch.ones(4))  # here
+    with contextlib.suppress(RuntimeError):
         dist.all_reduce(torch.ones(800))  # others
 
 
@@ -116,6 +123,15 @@ def test_splits(world):
 def test_lists_of_sizes(world):
     size = 2 if world.rank == 1 else 1
     dist.all_to_all([torch.ones(size) for _ in range(3)], [torch.ones(size) for _ in range(3)])
+
+
+@pytest.mark.distributed(init=False)
+def test_leaves_its_own_group(world):
+    dist.init_process_group("gloo")
+    dist.barrier()
+    if world.rank != 1:
+        dist.barrier()  # here
+    dist.destroy_process_group()
 
 
 def test_leaves_a_send(world):
@@ -225,8 +241,8 @@ def test_legal_even_beside_explicit_splits(world):
 
 
 def test_legal_more_distinct_calls_than_are_remembered(world):
-    alone = dist.new_group([world.rank])
-    for size in range(1, 9000):
+    alone = dist.new_group([0])
+    for size in range(1, 9000 if world.rank == 0 else 1):
         dist.all_reduce(torch.empty(size, dtype=torch.int8), group=alone)
 
 

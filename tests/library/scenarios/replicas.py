@@ -69,6 +69,39 @@ def test_tolerances_and_missing_gradients(world):
         assert_matches_reference(model, reference, rtol=0, atol=0.1)
 
 
+def split_by_hand(reference, rank):
+    """A fused QKV by its columns, with a bias of zeros, and the next layer by its rows."""
+    model = copy.deepcopy(reference)
+    for layer, name, dim, blocks in ((0, "weight", 0, 3), (0, "bias", 0, 3), (1, "weight", 1, 1)):
+        whole = getattr(reference[layer], name)
+        values, gradient = (
+            torch.cat([block.chunk(3, dim)[rank] for block in each.chunk(blocks)])
+            for each in (whole.detach(), whole.grad)
+        )
+        setattr(model[layer], name, nn.Parameter(values))
+        getattr(model[layer], name).grad = gradient
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_plain_shards_are_placed_by_their_values(world, dtype):
+    reference = nn.Sequential(nn.Linear(6, 18), nn.Linear(18, 6, bias=False)).to(dtype)
+    nn.init.zeros_(reference[0].bias)
+    reference(torch.randn(4, 6, dtype=dtype)).square().sum().backward()
+    assert_matches_reference(model := split_by_hand(reference, world.rank), reference)
+    model[0].bias.grad *= 3
+    with fails_alike(r"gradient of 0\.bias differs on every rank: by up to"):
+        assert_matches_reference(model, reference)
+    model[1].weight.data[2, 1] += 0.03 * (world.rank == 2)
+    with fails_alike(r"parameter 1\.weight differs on rank 2: by up to 0\.0\d+, at \[2, 1\]"):
+        assert_matches_reference(model, reference)
+    nn.init.normal_(model[0].weight)
+    with fails_alike(r"0\.weight .* no shard of the reference's \[18, 6\] has its values"):
+        assert_matches_reference(model, reference)
+    with fails_alike(r"parameter 0\.weight .* no rank has 6 of the reference's 18 slices"):
+        assert_matches_reference(split_by_hand(reference, min(1, world.rank)), reference)
+
+
 def test_nan_matches_no_reference():
     reference = network()
     model = copy.deepcopy(reference)
@@ -107,3 +140,17 @@ def test_a_dtensor_is_compared_only_where_it_is_replicated(world):
 
 def test_only_the_members_of_a_group_are_compared(world):
     assert_replicas_equal(torch.tensor(world.rank == 1), dist.new_group([0, 2]))
+
+
+def test_what_ddp_ignores_is_left_out(world):
+    module = network()
+    module.register_buffer("load", torch.tensor(world.rank))
+    nn.init.constant_(module[2].weight, world.rank)
+    wrap = nn.parallel.DistributedDataParallel
+    wrap._set_params_and_buffers_to_ignore_for_model(module, ["2.weight", "load"])
+    model = wrap(module)
+    model(torch.ones(6)).sum().backward()
+    assert_replicas_equal(model)
+    module[2].bias.grad += world.rank == 1
+    with fails_alike(r"gradient of 2\.bias differs on rank 1"):
+        assert_replicas_equal(model)

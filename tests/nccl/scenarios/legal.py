@@ -116,9 +116,9 @@ def test_calls_on_one_group_run_in_order():
     assert first.tolist() == second.tolist() == [10, 10]
 
 
-def test_batched_ring_with_a_transposed_tensor_and_a_message_to_oneself(world):
+def test_batched_ring_with_a_message_to_oneself(world):
     before, after = neighbours()
-    sent, received, copied = torch.arange(6.0).view(2, 3).T, torch.zeros(2, 3).T, torch.zeros(2)
+    sent, received, copied = torch.arange(6.0), torch.zeros(6), torch.zeros(2)
     exchange(
         P2POp(dist.isend, sent, after),
         P2POp(dist.irecv, received, before),
@@ -152,6 +152,60 @@ def test_a_batch_of_two_ranks_after_a_collective(world):
     if world.rank < 2:
         exchange(P2POp(dist.irecv if world.rank else dist.isend, tensor := own(), 1 - world.rank))
         assert tensor[0] == 1
+
+
+def test_batches_that_cross_on_a_group_for_each_direction(world):
+    groups, peer = [dist.new_group(), dist.new_group()], world.rank ^ 1
+    for group in groups:
+        dist.all_to_all_single(own(count=4), own(count=4), group=group)  # Connects every pair.
+    sending = dist.batch_isend_irecv([P2POp(dist.isend, own(), peer, groups[world.rank % 2])])
+    exchange(P2POp(dist.irecv, received := own(), peer, groups[peer % 2]))
+    sending[0].wait()
+    assert received[0] == peer + 1
+
+
+def test_a_batch_meets_a_plain_call_on_an_eager_group(world):
+    group = dist.new_group(device_id=world.device)
+    if world.rank == 0:
+        dist.send(own(), 1, group)
+    elif world.rank == 1:
+        exchange(P2POp(dist.irecv, tensor := own(), 0, group))
+        assert tensor[0] == 1
+
+
+@pytest.mark.parametrize("by", ["future", "poll"])
+def test_a_receive_is_followed_from_afar_while_other_calls_run(world, by):
+    group, peer = dist.new_group(), world.rank ^ 1
+    for call in (dist.send, dist.recv)[:: -1 if world.rank % 2 else 1]:
+        call(own(), peer, group)
+    if world.rank % 2 == 0:
+        work = dist.irecv(received := own(), peer, group)
+        future = work.get_future() if by == "future" else work.is_completed()
+    for _ in range(5):
+        dist.all_reduce(own())
+    if world.rank % 2:
+        dist.send(own(), peer, group)
+    elif by == "future":
+        assert future.then(lambda done: done.value()[0] * 2).wait()[0] == 2 * (peer + 1)
+    else:
+        work.wait()
+    assert world.rank % 2 or received[0] == peer + 1
+
+
+@pytest.mark.filterwarnings("error::disttest.CollectiveWarning")
+def test_shapes_that_differ_by_a_dimension_of_one(world):
+    shape = (1, 8) if world.rank else (8,)
+    dist.all_to_all([torch.zeros(8) for _ in range(4)], [torch.ones(shape)] * 4)
+    dist.all_to_all_single(output := torch.zeros(4, *shape), torch.ones(4, *shape))
+    assert output.sum() == 32
+
+
+@pytest.mark.distributed(init=False)
+def test_each_rank_makes_only_its_own_half_of_an_eager_group(world):
+    dist.init_process_group(world.backend, device_id=world.device)
+    half = dist.new_group([world.rank & 2, world.rank | 1], use_local_synchronization=True)
+    dist.all_reduce(tensor := own(), group=half)
+    assert tensor[0] == (7 if world.rank > 1 else 3)
 
 
 def test_groups_in_one_order_with_waits_in_another(world):

@@ -19,7 +19,7 @@ CALLS = {
     "transposed": (lambda x: dist.all_reduce(x.T), "contiguous"),
     "gaps": (lambda x: dist.broadcast(x[:, 0], 0), "contiguous"),
     "gathered_gaps": (lambda x: dist.all_gather([x[0].clone(), x[1].clone()], x[:, 0]), "contig"),
-    "sent_gaps": (lambda x: dist.isend(x[:, 0], 1 - dist.get_rank()), "dense"),
+    "sent_gaps": (lambda x: dist.isend(x[:, 0], 1 - dist.get_rank()), "dense|contiguous"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Makes `--backend cpu:nccl2` the stand-in, and its thread the GPU that torch.cuda waits for."""
+"""Makes `--backend cpu:nccl-lazy` the stand-in, and its thread the GPU that torch waits for."""
 
 import nccl_stand_in
 import torch
@@ -15,7 +15,7 @@ def register(group, device, kind, backend, original=dist.ProcessGroup._register_
     original(group, device, kind, backend)
 
 
-dist.Backend.register_backend("nccl2", create, devices=["cpu"])
+dist.Backend.register_backend("nccl-lazy", create, devices=["cpu"])
 dist.ProcessGroup._register_backend = register
 torch.cuda.synchronize = lambda device=None: nccl_stand_in.synchronize()
 torch.cuda.is_initialized = lambda: True

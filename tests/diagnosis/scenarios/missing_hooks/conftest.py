@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from disttest._torch import hooks
+from disttest._torch import dispatcher, hooks
 
 WANTED, TAKEN = Path(os.environ["FOLDER"], "wanted"), Path(os.environ["FOLDER"], "taken")
 
@@ -16,13 +16,16 @@ def rename(index):
     row = hooks.TABLE[index]
     row.target, row.since = f"{row.target}_gone", None
     vars(row).pop("value", None)
+    dispatcher.Operator.of.cache_clear()
     with TAKEN.open("a") as taken:
         print(index, file=taken)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item):
-    WANTED.write_text(str(item.callspec.params["row"]))
+    # Ranks run this too, and a peer that is still starting must not read an empty file.
+    (draft := WANTED.with_suffix(f".{os.getpid()}")).write_text(str(item.callspec.params["row"]))
+    draft.replace(WANTED)
     return (yield)
 
 

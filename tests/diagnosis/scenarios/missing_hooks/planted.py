@@ -1,11 +1,13 @@
 """For each hook, a bug that the part of disttest which needs the hook would find."""
 
+import importlib
 import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import disttest
 from disttest._protocol.events import Observation
 from disttest._torch import hooks
 from disttest._torch.hook import Feature
@@ -40,12 +42,43 @@ def diverged_replicas(world):
     torch.optim.SGD(model.parameters(), lr=0.1 + world.rank).step()
 
 
+def same_data(world):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    for batch in torch.utils.data.DataLoader(torch.eye(2)):
+        model(batch).sum().backward()
+
+
 def different_experts(world):
     from torch.distributed.fsdp import fully_shard
 
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
     experts = [fully_shard(torch.nn.Linear(2, 2), mesh=mesh) for _ in range(2)]
     experts[world.rank](torch.ones(2)).sum().backward()
+
+
+def one_file(world):
+    torch.save(world.rank, world.tmp_path / "rank.pt")
+
+
+def one_key(world):
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save({"rank": world.rank}, checkpoint_id=world.tmp_path)
+
+
+def never_resumes(world):
+    model = torch.nn.Linear(2, 2)
+    model(torch.ones(2)).sum().backward()
+    torch.optim.SGD(model.parameters()).step()
+    torch.save(model.state_dict(), world.tmp_path / "last.pt")
+
+
+def over_budget(world):
+    if hooks.COMPILED_GRAPH.target.endswith("_gone"):
+        importlib.import_module("torch._inductor.output_code")
+    with disttest.measure() as used:
+        torch.ones(2)
+    assert used.peak_memory == 0
 
 
 def lone_barrier(world):
@@ -60,8 +93,13 @@ PLANTED = {
     Observation.TENSOR_USES: (race, {}),
     Observation.GROUPS: (destroyed_group, {}),
     Observation.BATCHES: (all_send_first, {"backend": "nccl_sim"}),
-    Observation.REPLICAS: (diverged_replicas, {"sanitize": True}),
+    Observation.REPLICAS: (diverged_replicas, {}),
+    Observation.DATA: (same_data, {}),
     Observation.FSDP_MODULES: (different_experts, {}),
+    Observation.FILES: (one_file, {}),
+    Observation.CHECKPOINTS: (one_key, {}),
+    Feature.MEASURE: (over_budget, {}),
+    Feature.COMPARISONS: (never_resumes, {"world_size": 1, "resume": True}),
     Feature.NCCL_SIM: (all_send_first, {"backend": "nccl_sim"}),
     Feature.DRY_RUN: (mismatch, {"backend": "dry_run"}),
     Feature.HANG_REPORTS: (lone_barrier, {"timeout": 4}),

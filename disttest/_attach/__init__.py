@@ -1,0 +1,1 @@
+"""Watches ranks that a command or a test starts itself."""

@@ -1,0 +1,134 @@
+"""Tells the controller how a rank ends, since only the rank's launcher gets its exit code."""
+
+from __future__ import annotations
+
+import dis
+import faulthandler
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+import unittest
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn
+
+from disttest._attach import mailbox
+from disttest._platform import frames
+from disttest._platform.ownership import Owner, is_user, owner_of
+from disttest._protocol import commands, events
+from disttest._rank import exceptions
+from disttest._trace.journal import Journal
+
+_LONGEST_TEXT = 1 << 16
+
+
+class Endings:
+    """The hooks for a crash, a signal, an exception and each way to exit."""
+
+    def __init__(
+        self, send: Callable[[object], None], journal: Journal, leave: Callable[[], None]
+    ) -> None:
+        self._send = send
+        self._journal = journal
+        self._leave = leave
+        self._stack_file: int | None = None
+        self._outermost: FrameType | None = None
+        self._exit: events.Raised | None = None
+        """The last call of sys.exit, if it was for a failure. It may have been caught."""
+
+    def watch(self, folder: Path) -> Path:
+        """Returns a new file for the stacks."""
+        path = folder / f"stack-{os.urandom(8).hex()}"
+        self._exit = None
+        if self._stack_file is None:
+            self._stack_file = os.open(os.devnull, os.O_WRONLY)
+            self._install(self._stack_file)
+        self._write_stacks_to(path)
+        return path
+
+    def left_target(self, error: BaseException) -> None:
+        """For what the target of a multiprocessing.Process has raised."""
+        self._exit = None
+        if not isinstance(error, SystemExit):
+            self._fail(self._raised(error))
+        elif error.code and not isinstance(cause := error.__context__, unittest.SkipTest):
+            # So mp.spawn hands on an exception, and torch's harness skips. A bare 1 is an error.
+            is_for_parent = cause is not None or (isinstance(error.code, int) and error.code != 1)
+            self._fail(self._raised(cause or error), is_for_parent)
+
+    def at_exit(self) -> None:
+        """A call of sys.exit has ended the program if its outermost frame never returned."""
+        if self._exit is not None and (frame := self._outermost) is not None:
+            last = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+            if not last.startswith("RETURN"):
+                self._fail(self._exit)
+
+    def _install(self, stack_file: int) -> None:
+        faulthandler.enable(stack_file)
+        for number in (commands.STACK_SIGNAL, signal.SIGTERM):
+            faulthandler.register(number, stack_file, chain=True)
+        os.register_at_fork(after_in_child=lambda: self._write_stacks_to(os.devnull))
+        show_exception, leave, leave_at_once = sys.excepthook, sys.exit, os._exit
+
+        def excepthook(kind: Any, error: BaseException, steps: Any) -> None:
+            self._exit = None
+            self._fail(self._raised(error))
+            show_exception(kind, error, steps)
+
+        def exit(status: Any = None, /) -> NoReturn:
+            if threading.current_thread() is threading.main_thread():
+                self._exit = self._exiting(status, caller := sys._getframe(1))
+                *_, self._outermost = frames.outward(caller)
+            leave(status)
+
+        def _exit(status: int) -> NoReturn:
+            try:
+                if failure := self._exiting(status, sys._getframe(1)):
+                    self._fail(failure)
+                self._leave()
+            finally:
+                leave_at_once(status)
+
+        sys.excepthook, sys.exit, os._exit = excepthook, exit, _exit
+
+    def _write_stacks_to(self, path: Path | str) -> None:
+        with open(path, "ab") as file:
+            os.dup2(file.fileno(), self._stack_file or 0, inheritable=False)
+
+    def _exiting(self, status: object, caller: FrameType) -> events.Raised | None:
+        """A library's exit is left out: that is how Ray, say, ends a worker that has done well."""
+        if status and isinstance(cause := sys.exception(), Exception):
+            return self._raised(cause)
+        path = caller.f_code.co_filename
+        if not status or not (is_user(path) or path.startswith(multiprocessing.__path__[0])):
+            return None
+        site = frames.site_of(caller)
+        return events.Raised("call", "SystemExit", str(status), site, self._journal.length)
+
+    def _fail(self, raised: events.Raised, is_exit_code: bool = False) -> None:
+        self._send(raised)
+        if raised.class_name != "KeyboardInterrupt":
+            self._send(mailbox.Unhandled(is_exit_code))
+
+    def _raised(self, error: BaseException) -> events.Raised:
+        shown = traceback.TracebackException.from_exception(error)
+        shown.stack[:] = [
+            each for each in shown.stack if owner_of(each.filename) is not Owner.HARNESS
+        ]
+        # What pytest would make of a report that has only text.
+        report = {"$report_type": "TestReport", "nodeid": "", "location": ("", None, "")}
+        text = "".join(shown.format()).rstrip()[-_LONGEST_TEXT:]
+        return events.Raised(
+            "call",
+            type(error).__name__,
+            exceptions.text_of(error)[:_LONGEST_TEXT],
+            frames.site_of_exception(error),
+            self._journal.length,
+            report | {"keywords": {}, "outcome": "failed", "longrepr": text, "when": "call"},
+            exceptions.typed(error),
+            exceptions.origin_of(error),
+        )

@@ -1,0 +1,1 @@
+"""`disttest run`: a script or a command as the one test of a run."""

@@ -1,0 +1,56 @@
+"""Runs the command of `disttest run --`, so that to its caller it seems to run by itself.
+
+The first process only passes signals on. Its child runs pytest and starts the command, and stays
+to clean up if the first is killed. Neither imports torch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import traceback
+
+from disttest._launcher.arguments import Arguments
+from disttest._platform import processes
+
+PASSED_ON = {
+    *processes.STOP_SIGNALS,
+    *(signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH),
+}
+_INTERNAL_ERROR = 3
+_SHELLS_OFFSET = 128
+
+
+def run(arguments: Arguments) -> int:
+    """Returns the command's exit code, unless that is 0 and the run has failed."""
+    caller = os.getpid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*PASSED_ON, signal.SIGCHLD})
+    if (pid := os.fork()) == 0:
+        code = _INTERNAL_ERROR
+        try:
+            from disttest._launcher.run import command_item
+
+            code = command_item.run_pytest(arguments.for_pytest, caller, mask)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            processes.flush_output()
+            os._exit(_end_as(code))
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        if (number := signal.sigwait({*PASSED_ON, signal.SIGCHLD})) != signal.SIGCHLD:
+            os.kill(pid, number)
+    return _end_as(os.waitstatus_to_exitcode(ended[1]))
+
+
+def _end_as(code: int) -> int:
+    """Dies of the signal that ended the command, as a shell's loop needs after Ctrl-C."""
+    if -code in processes.STOP_SIGNALS:
+        with contextlib.suppress(OSError):
+            sys.stderr.flush()
+        signal.signal(-code, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
+        signal.raise_signal(-code)
+    return code if code >= 0 else _SHELLS_OFFSET - code

@@ -1,0 +1,157 @@
+"""The pytest session whose one test is a command."""
+
+from __future__ import annotations
+
+import gc
+import os
+import shlex
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from disttest import _backends, _plugin, errors
+from disttest._attach.jobs import Jobs
+from disttest._config.options import Options
+from disttest._controller import warning_filters
+from disttest._controller.attempts import Result
+from disttest._controller.reporting import Reporter
+from disttest._diagnosis.verdict import Outcome, Verdict
+from disttest._evidence.finding import Finding, not_checked
+from disttest._evidence.records import Interrupted, RankRecord, Rules, TimedOut
+from disttest._launcher.run import terminal
+from disttest._launcher.run.command_process import Caller, CommandProcess
+from disttest._platform import processes
+from disttest._platform.infrastructure import InfrastructureFailure
+from disttest._platform.scratch import Scratch
+from disttest._trace.matching import Matching
+
+
+def run_pytest(args: list[str], caller: int, mask: Iterable[int]) -> int:
+    """Returns the command's exit code if that is not 0, and else pytest's."""
+    gc.enable()
+    session = CommandSession(Caller(caller, set(mask), dict(os.environ)))
+    for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
+        os.environ.pop(name, None)
+    pytest_code = pytest.main(["-p", _plugin.__name__, *args], plugins=[terminal, session])
+    return session.exit_code or int(pytest_code)
+
+
+class CommandItem(pytest.Item):
+    """The test that stands for the command in pytest's reports."""
+
+    def runtest(self) -> None:
+        raise NotImplementedError("the session runs the command, and makes its reports")
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+
+class CommandSession:
+    """The plugin that lists the command, runs it and reports on it."""
+
+    def __init__(self, caller: Caller) -> None:
+        self.exit_code: int | None = None
+        self._caller = caller
+        self._watched: list[str] = []
+        self._reporter: Reporter | None = None
+
+    def pytest_collection(self, session: pytest.Session) -> bool:
+        self._options = options = Options.read(session.config.option)
+        if len(options.backends) > 1:
+            raise pytest.UsageError("a command runs once: give --backend one name")
+        assert options.program is not None
+        self._words = options.program.arguments
+        name = Path(self._words[0]).name
+        item = CommandItem.from_parent(session, name=name, nodeid=f"command::{name}")
+        session.items, session.testscollected = [item], 1
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        start, reporter = time.time(), Reporter(item.config, self._options)
+        try:
+            result = Result(self._run(item, reporter))
+        except InfrastructureFailure as failure:
+            raise pytest.UsageError(f"infrastructure failure: {failure}") from None
+        for report in reporter.reports(item, result, start):
+            item.ihook.pytest_runtest_logreport(report=report)
+        reporter.write_page()
+        self._reporter = reporter
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._watched:
+            terminalreporter.write_line(f"disttest: watched {', '.join(self._watched)}")
+        if self._reporter is not None:
+            self._reporter.name_page(terminalreporter)
+
+    def _run(self, item: pytest.Item, reporter: Reporter) -> Verdict:
+        options, scratch = self._options, Scratch.create()
+        item.config.add_cleanup(scratch.remove)
+        rules = Rules(
+            "the command",
+            options.case_timeout,
+            "--case-timeout",
+            sanitize=options.sanitize,
+            allowed=frozenset(options.allow),
+            is_error=warning_filters.is_error,
+            single_process=True,
+        )
+        backend = next((each for each in options.backends if each != _backends.DRY_RUN.name), None)
+        jobs = Jobs(
+            scratch.root / "jobs",
+            options.seed,
+            backend,
+            lambda *where: reporter.notify_stuck(shlex.join(self._words), *where),
+        )
+        item.config.add_cleanup(jobs.close)
+        jobs.begin(rules)
+        try:
+            process = CommandProcess(self._words, jobs, self._caller)
+        except OSError as error:
+            raise pytest.UsageError(
+                f"cannot run {self._words[0]}: {error.strerror}. If it is a script, check its "
+                "first line, or name its interpreter before it"
+            ) from None
+        process.wait(options.case_timeout)
+        self.exit_code = process.exit_code
+        jobs.results.unchecked += _unchecked(process, options)
+        verdict = jobs.conclude(_verdict_on(process, rules), is_command=True)
+        self._watched = [
+            f"{count} job{'s' * (count > 1)} of {size} rank{'s' * (size > 1)}"
+            for size, count in jobs.results.sizes.items()
+        ]
+        return verdict
+
+
+def _verdict_on(process: CommandProcess, rules: Rules) -> Verdict:
+    records, error = [RankRecord(0)], None
+    if isinstance(halt := process.halt, TimedOut):
+        kind, summary = "OperationTimeout", f"passed its timeout of {halt.seconds:g} s"
+        error = errors.OperationTimeout(rules.activity, halt.seconds)
+    elif isinstance(halt, Interrupted):
+        kind, summary = "Interrupted", f"was ended, since {halt.reason}"
+    elif process.exit_code:
+        how = processes.describe_exit(process.exit_code)
+        kind, summary = "ProcessFailure", how if process.exit_code > 0 else f"was {how}"
+    else:
+        return Verdict(Outcome.PASSED, records, Matching(1, []), rules)
+    return Verdict.of(Finding(kind, (), None, f"the command {summary}", error=error), rules)
+
+
+def _unchecked(process: CommandProcess, options: Options) -> list[Finding]:
+    found = []
+    if _backends.DRY_RUN.name in options.backends:
+        reason = "it needs ranks that disttest starts, so these ran on their own backend"
+        remedy = "Write: disttest run --backend dry_run SCRIPT"
+        found.append(not_checked("a dry run", (), None, reason, remedy))
+    if process.ranks_left:
+        reason = f"the command left {process.ranks_left} of them idle, and disttest ended those"
+        remedy = "Have the command wait for all its ranks; in a shell script, end with `wait`"
+        found.append(not_checked("the end of the ranks", (), None, reason, remedy))
+    return found

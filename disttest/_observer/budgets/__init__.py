@@ -1,0 +1,1 @@
+"""All of `disttest.measure`."""

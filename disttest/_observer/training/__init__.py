@@ -1,0 +1,1 @@
+"""What a rank observes of its training: one set of hooks, and the listeners to them."""

@@ -1,0 +1,54 @@
+"""What is in a batch, or in the inputs of a model: nested containers of tensors and text."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from disttest._platform import tensors
+from disttest._torch import training
+
+_DEEPEST = 6
+_MOST_VALUES = 1024
+_MOST_ELEMENTS = 1 << 16
+
+
+class Contents(NamedTuple):
+    """A summary that ranks can compare."""
+
+    digest: bytes
+    largest: int | None
+    """The most elements in one tensor. A vector of integers is left out: it may be indices."""
+    sizes: frozenset[int]
+
+
+@training.unobserved()
+def contents_of(value: object) -> Contents:
+    """Of a large tensor it reads evenly spaced elements."""
+    whole, sizes = hashlib.sha1(usedforsecurity=False), []
+    for each in itertools.islice(_values_in(value, _DEEPEST), _MOST_VALUES):
+        if isinstance(each, torch.Tensor):
+            sizes += [each.numel()] * (each.dim() > 1 or each.is_floating_point())
+            flat = each.reshape(-1)
+            each = tensors.digest(flat[:: len(flat) // _MOST_ELEMENTS | 1])
+        whole.update(each)
+    return Contents(whole.digest(), max(sizes, default=None), frozenset(sizes))
+
+
+def _values_in(value: Any, depth: int) -> Iterator[torch.Tensor | bytes]:
+    if isinstance(value, torch.Tensor):
+        yield from tensors.plain_parts(value)
+    elif isinstance(value, str | bytes | int | float):
+        yield ascii(value).encode()
+    elif type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
+        yield value.tobytes()
+    elif depth and not callable(value):
+        held = (
+            value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
+        )
+        for each in held.values() if isinstance(held, Mapping) else held:
+            yield from _values_in(each, depth - 1)

@@ -1,0 +1,129 @@
+"""One pass over a DataLoader: its sampler, its batches, and what became of them."""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Iterator, Sized
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+
+from disttest._observer.training.contents import Contents, contents_of
+from disttest._protocol.training import Fed
+from disttest._torch import training
+from disttest._trace.calls import Site
+
+MOST_BATCHES = 64
+
+
+class Shuffle:
+    """The order in which a DistributedSampler gives a pass."""
+
+    def __init__(self, sampler: DistributedSampler[Any], outermost: object, first: bytes) -> None:
+        self.epoch = sampler.epoch
+        self.weights: int | None = None
+        """A checksum of the model's, when the pass began."""
+        self._settings = (sampler.seed, sampler.rank, len(sampler), type(outermost))
+        self._sampler = weakref.ref(sampler)
+        self._is_plain = type(sampler).__iter__ is DistributedSampler.__iter__
+        self._first = first
+
+    def repeats(self, earlier: Shuffle) -> bool:
+        """Not if the weights have gone back too, as in a test of resuming."""
+        is_replay = self.weights is not None and self.weights == earlier.weights
+        return self.epoch == earlier.epoch and not is_replay
+
+    def follows(self, other: Shuffle | None) -> bool:
+        """Whether this is a later pass of the same sampler, or in an order that it has given.
+
+        Another sampler may be for other data, and a subclass may shuffle in its own way.
+        """
+        if other is None:
+            return False
+        sampler = self._sampler()
+        is_known = self._is_plain and sampler is not None and sampler is other._sampler()
+        return self._settings == other._settings and (is_known or self._first == other._first)
+
+
+class Pass:
+    """What is known of a pass. Only its first batches are read."""
+
+    def __init__(self, iterator: object, batch: object, site: Site | None, seed: object) -> None:
+        """Two passes compare equal only with the same `seed`. With None, only one batch is read."""
+        self.site = site
+        self.drawn = self.used = 0
+        self.fed = 0
+        """The forward passes that came straight after one of its batches."""
+        self.is_exhausted = self.is_trained = self.is_listed = False
+        self.groups: set[tuple[int, ...]] = set()
+        """Those in which gradients were averaged."""
+        self.partners: set[int] = set()
+        self.is_read = seed is not None
+        samplers = training.samplers_of(iterator)
+        own = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
+        self._length = _length(samplers[0])
+        self.shuffle: Shuffle | None = None
+        # With one batch a pass, the order changes nothing.
+        if own is not None and getattr(own, "shuffle", False) and self._length != 1:
+            self.shuffle = Shuffle(own, samplers[0], contents_of(batch).digest)
+        self.samples, self.padding = _padding(samplers, own)
+        start = repr((seed, getattr(own, "rank", None))).encode()
+        self._batches, self._inputs = (hashlib.sha1(start, usedforsecurity=False) for _ in range(2))
+        self._first_batch = self._first_input = b""
+        self._batches_vary = self._inputs_vary = False
+        self._largest: set[int | None] = set()
+        self._inputs_read = 0
+        self._whole: set[int] = set()
+        """The batches after which the model got a tensor of their size."""
+
+    @property
+    def reads_inputs(self) -> bool:
+        return self.is_read and self._inputs_read < MOST_BATCHES
+
+    def add_batch(self, batch: object) -> None:
+        self.drawn += 1
+        self.is_exhausted = self.drawn == self._length  # Lightning asks for no further batch.
+        if self.is_read and self.drawn <= MOST_BATCHES:
+            contents = contents_of(batch)
+            self._batches.update(contents.digest)
+            self._largest.add(contents.largest)
+            self._first_batch = self._first_batch or contents.digest
+            self._batches_vary |= contents.digest != self._first_batch
+
+    def add_inputs(self, contents: Contents, is_only_source: bool) -> None:
+        self._inputs_read += 1
+        self._inputs.update(contents.digest)
+        self._first_input = self._first_input or contents.digest
+        self._inputs_vary |= contents.digest != self._first_input
+        if is_only_source and not self._largest.isdisjoint(contents.sizes):
+            self._whole.add(self.drawn)
+
+    def reports(self) -> Iterator[Fed]:
+        """None for constant data, which is the same however it is split."""
+        count = min(self.drawn, MOST_BATCHES)
+        inputs = self._inputs.digest() if self._inputs_vary else None
+        is_whole = len(self._whole) > max(1, min(count, self.fed) / 4)
+        is_whole &= 3 * self.used > 2 * self.drawn  # Or the ranks may take the batches in turn.
+        partners, batches = frozenset(self.partners), self._batches.digest()
+        for members in self.groups if self._batches_vary else ():
+            yield Fed(self.site, members, partners, count, batches, inputs, is_whole)
+
+
+def _padding(samplers: list[Any], own: DistributedSampler[Any] | None) -> tuple[int, int]:
+    """The number of samples, and that of the repeats which make the ranks' shares equal."""
+    if own is not None:
+        samples = _length(getattr(own, "dataset", None))
+        return samples, max(0, getattr(own, "total_size", 0) - samples) if samples else 0
+    shard = samplers[0]  # accelerate's BatchSamplerShard, which fills the last batch too.
+    if getattr(shard, "even_batches", False) and shard.batch_size and not shard.drop_last:
+        ranks = 1 if shard.split_batches else shard.num_processes
+        return (samples := _length(samplers[-1])), -samples % (shard.batch_size * ranks)
+    return 0, 0
+
+
+def _length(value: object) -> int:
+    try:
+        return len(value) if isinstance(value, Sized) else 0
+    except (TypeError, NotImplementedError):  # It asks a sampler that has no length.
+        return 0

@@ -1,0 +1,41 @@
+"""Replaces functions of the standard library, such as `open`, by ones that behave alike."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+_ABILITIES = (
+    *(os.supports_dir_fd, os.supports_fd),
+    *(os.supports_follow_symlinks, os.supports_effective_ids),
+)
+
+
+class StandIn(functools.partial[Any]):
+    """A wrapper that is like a built-in function: no class binds it, and it pickles by name.
+
+    A thread that holds one cannot get to torch through it.
+    """
+
+    __name__: str
+
+    def __get__(self, instance: object, owner: object = None) -> StandIn:
+        return self
+
+    def __reduce__(self) -> Any:
+        return self.__name__
+
+
+def replace(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> StandIn:
+    """The wrapper is given the original, and then the arguments."""
+    original = getattr(module, name)
+    functools.update_wrapper(stand_in := StandIn(wrapper, original), original)
+    stand_in.__module__ = module.__name__
+    setattr(module, name, stand_in)
+    for able in _ABILITIES:
+        if original in able:
+            able.add(stand_in)
+    return stand_in

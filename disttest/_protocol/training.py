@@ -1,0 +1,120 @@
+"""What a rank tells the controller of its training. None of it grows with the number of steps."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from disttest._protocol.events import Observed
+from disttest._trace.calls import Site
+
+
+class Change(enum.Enum):
+    """How a model's weights came to a state."""
+
+    INITIAL = enum.auto()
+    STEP = enum.auto()
+    STEP_UNDER_NO_SYNC = enum.auto()
+    STEP_PAST_DDP = enum.auto()
+    """No forward pass had gone through the wrapper since the optimizer's last step."""
+    OUTSIDE_STEP = enum.auto()
+    AFTER_LAST_USE = enum.auto()
+    """Outside a step, and no forward pass through the wrapper has followed."""
+
+
+class Weights(NamedTuple):
+    """One state of all the replicated weights of a model."""
+
+    checksum: int
+    step: int
+    """The steps that the rank had taken when it first saw the state."""
+    until: int
+    """And when it last did."""
+    forwards: int
+    """The forward passes with averaged gradients before it."""
+    change: Change
+    site: Site | None
+    rates: tuple[float, ...]
+    """The learning rates of the last step."""
+
+
+class Replica(NamedTuple):
+    """The final value of one replicated parameter."""
+
+    digest: bytes
+    is_trained: bool
+    is_averaged: bool
+    """False if it required no gradient, or was not there, when DDP wrapped the model."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelEnded(Observed):
+    """A model's replicas, when it was dropped or the test ended."""
+
+    key: Hashable
+    """The same on all members."""
+    members: tuple[int, ...]
+    replicas: dict[str, Replica]
+    history: tuple[Weights, ...]
+    """In order, up to the final state. Of a long run, only a sample that all ranks take alike."""
+    steps: int
+    forwards: int
+    position: int
+    """The length of the rank's journal."""
+    is_ddp: bool
+    has_own_hook: bool
+    """A comm hook of the user's decides what becomes of the gradients."""
+    was_collected: bool
+    """The garbage collector freed it, and so at no particular line."""
+    bypass: Site | None
+    """The line of a forward pass that did not go through DDP."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Fed(Observed):
+    """The first batches of one pass over a DataLoader, and what the model got of them."""
+
+    site: Site | None
+    members: tuple[int, ...]
+    """The ranks with which this one averaged its gradients."""
+    partners: frozenset[int]
+    """Those with which it split the work on one batch."""
+    count: int
+    batches: bytes
+    inputs: bytes | None
+    """None if the model got fewer than two."""
+    is_whole: bool
+    """The model got tensors of the batches' size, and so no slice of them."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RepeatedShuffle(Observed):
+    """A pass over a shuffling DistributedSampler, in the order of the pass before."""
+
+    site: Site | None
+    epoch: int
+
+
+@dataclasses.dataclass(frozen=True)
+class CountedPadding(Observed):
+    """A reduction of what came of a pass that was not trained on, and whose sampler pads."""
+
+    site: Site | None
+    samples: int
+    padding: int
+    operation: str
+    reduced_at: Site | None
+
+
+@dataclasses.dataclass(frozen=True)
+class NoBackward(Observed):
+    """A batch or a forward pass that the rank left behind without a backward pass."""
+
+    what: str
+    site: Site | None
+    number: int
+    """Counted among those of its kind."""
+    backward_passes: int
+    """Those before it."""

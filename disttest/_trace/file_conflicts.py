@@ -1,0 +1,171 @@
+"""Which file operations of two ranks must not come in either order."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import enum
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from disttest._trace.files import Action, FileOperation, folders_of
+from disttest._trace.order import Event
+
+_NEED_THE_PATH = (Action.READ, Action.LIST, Action.ASSERT)
+_USES = (*_NEED_THE_PATH, Action.GUARD, Action.CREATE, Action.WRITE, Action.APPEND, Action.RENAME)
+_SHOW_THAT_IT_EXISTS = (Action.FIND, Action.CREATE, Action.WRITE, Action.APPEND, Action.RENAME)
+# Of one rank's operations that are unordered with a use, so many are compared with it.
+_MOST_COMPARED = 8
+
+
+class Hazard(enum.Enum):
+    """What may go wrong with a use of a path."""
+
+    MISSING = enum.auto()
+    """It, or a folder that it is in, may not have been made yet."""
+    REMOVED = enum.auto()
+    CHANGING = enum.auto()
+    """Its bytes are being changed."""
+    OTHER_BYTES = enum.auto()
+    """Two ranks give it different ones."""
+    UNKNOWN_BYTES = enum.auto()
+    """They may or may not be different."""
+
+
+class FileRace(NamedTuple):
+    """One rank's use of a path, and another's change, that nothing orders."""
+
+    hazard: Hazard
+    rank: int
+    use: FileOperation
+    other_rank: int
+    change: FileOperation
+
+
+class _Role(enum.Enum):
+    """What an operation is to a path."""
+
+    MAKES = enum.auto()
+    REMOVES = enum.auto()
+    REPLACES = enum.auto()
+    WRITES = enum.auto()
+    APPENDS = enum.auto()
+    SHOWS = enum.auto()
+    """It shows that the path exists."""
+
+
+_Entry = tuple[Event, FileOperation]
+
+
+class Conflicts:
+    """An index of some file operations by path."""
+
+    def __init__(self, events: Iterable[Event], work_out_order: Callable[[], None]) -> None:
+        """`work_out_order` is called before each look at the reach of events."""
+        self._work_out_order = work_out_order
+        self._index: dict[tuple[_Role, str], dict[int, list[_Entry]]] = collections.defaultdict(
+            dict
+        )
+        self._digests: dict[Event, Hashable] = {}
+        self._locked: set[str] = set()
+        open_files: dict[tuple[int, str], Event] = {}
+        for event in sorted(events, key=lambda each: each.point):
+            if not isinstance(operation := event.what, FileOperation):
+                continue
+            action, path = operation.action, operation.path
+            if action is Action.LOCK:
+                self._locked.add(path)
+            elif action is Action.WRITE and not operation.has_failed:
+                open_files[event.rank, path] = event
+            elif action is Action.CLOSE and (event.rank, path) in open_files:
+                self._digests[open_files.pop((event.rank, path))] = operation.digest
+            elif action is Action.RENAME:
+                self._digests[event] = operation.digest
+            for key in _roles(operation):
+                self._index[key].setdefault(event.rank, []).append((event, operation))
+
+    def races_of(self, event: Event) -> Iterator[FileRace]:
+        """Those in which that event is the use."""
+        use = event.what
+        if isinstance(use, FileOperation) and use.action in _USES and not use.only_signals:
+            for hazard, (other, change) in self._hazards(event, use):
+                yield FileRace(hazard, event.rank, use, other.rank, change)
+
+    def _hazards(self, event: Event, use: FileOperation) -> Iterator[tuple[Hazard, _Entry]]:
+        folders = [] if use.action is Action.GUARD else list(folders_of(use.path))
+        is_free = use.path not in self._locked
+        if is_free:
+            yield from self._hazards_to_bytes(event, use)
+        for path in [use.path] * (is_free and use.action is not Action.CREATE) + folders:
+            for removal in self._unordered(event, _Role.REMOVES, path):
+                yield Hazard.REMOVED, removal
+        needed = [use.path] * (is_free and use.action in (*_NEED_THE_PATH, Action.GUARD))
+        for path in () if use.needs_no_folder else needed + folders:
+            for making in self._unordered(event, _Role.MAKES, path):
+                if not self._knows_of(event, path, making[1]):
+                    yield Hazard.MISSING, making
+
+    def _hazards_to_bytes(
+        self, event: Event, use: FileOperation
+    ) -> Iterator[tuple[Hazard, _Entry]]:
+        if use.action in (Action.READ, Action.WRITE):
+            for other in self._unordered(event, _Role.APPENDS, use.path):
+                yield Hazard.CHANGING, other
+        if use.action is Action.READ:
+            for other in self._unordered(event, _Role.WRITES, use.path):
+                yield Hazard.CHANGING, other
+        # A file that is still open has no digest yet.
+        for other in self._unordered(event, _Role.REPLACES, use.path) * (event in self._digests):
+            digests = self._digests[event], self._digests.get(other[0], self._digests[event])
+            if None in digests:
+                yield Hazard.UNKNOWN_BYTES, other
+            elif digests[0] != digests[1]:
+                yield Hazard.OTHER_BYTES, other
+
+    def _knows_of(self, use: Event, path: str, making: FileOperation) -> bool:
+        """Whether a rank has seen the path, or made it too, before the use."""
+        for rank, entries in self._index.get((_Role.SHOWS, path), {}).items():
+            count = _count_before(entries, use)
+            # A rename never shows half a file, so a rank that had one before still has one.
+            is_whole = rank == use.rank and making.action is Action.RENAME
+            if count and (is_whole or entries[count - 1][1].when.ended >= making.when.began):
+                return True
+        return False
+
+    def _unordered(self, use: Event, role: _Role, path: str) -> list[_Entry]:
+        found: list[_Entry] = []
+        for rank, entries in self._index.get((role, path), {}).items():
+            if rank != use.rank and entries[0][1].when.host == use.what.when.host:
+                self._work_out_order()
+                start = _count_before(entries, use)
+                later = entries[start : start + _MOST_COMPARED]
+                found += (each for each in later if not use.precedes(each[0]))
+        return found
+
+
+def _count_before(entries: Sequence[_Entry], use: Event) -> int:
+    return bisect.bisect(entries, False, key=lambda each: not _is_before(each[0], use))
+
+
+def _is_before(event: Event, use: Event) -> bool:
+    return event is not use and event.precedes(use)
+
+
+def _roles(operation: FileOperation) -> Iterator[tuple[_Role, str]]:
+    action, path = operation.action, operation.path
+    if action in _SHOW_THAT_IT_EXISTS and not operation.has_failed:
+        yield from ((_Role.SHOWS, each) for each in (path, *folders_of(path)))
+    if operation.only_signals:
+        return
+    if operation.removed:  # Even if there was nothing to remove, as in another run there may be.
+        yield _Role.REMOVES, operation.removed
+    if operation.has_failed:
+        return
+    if operation.is_new or action is Action.RENAME:
+        yield _Role.MAKES, path
+    if action in (Action.WRITE, Action.RENAME):
+        yield _Role.REPLACES, path
+    if action in (Action.WRITE, Action.FLUSH):
+        yield _Role.WRITES, path
+    if action is Action.APPEND:
+        yield _Role.APPENDS, path

@@ -1,0 +1,101 @@
+"""FileRace and CheckpointConflict, on real ranks."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.runs import marked_line, run_disttest
+
+SCENARIOS = Path(__file__).parent / "scenarios"
+RACES, LEGAL, SAVES = (SCENARIOS / f"{name}.py" for name in ("races", "legal", "checkpoints"))
+WORDS = {
+    "test_folder_made_by_one": "writes step/1.pt, but rank 0 makes the folder step",
+    "test_folder_made_too_late": "writes step/1.pt, but rank 0 makes the folder step",
+    "test_load_after_save": "reads model.pt, but rank 0 writes it",
+    "test_all_save_their_own": "writes model.pt, but rank 1 gives it other bytes",
+    "test_all_dump_their_own": "writes metrics.json, but rank 1 gives it other bytes",
+    "test_all_rename_their_own": "replaces state, but rank 1 gives it other bytes",
+    "test_barrier_before_the_flush": "reads 0.txt, but rank 0 is still writing it",
+    "test_rotation_under_a_reader": "reads old/1, but rank 0 removes the folder old",
+    "test_folder_renamed_under_a_writer": "writes partial/1.pt, but rank 0 moves the folder",
+    "test_assertion_that_it_exists": "checks for model.pt, but rank 0 writes it",
+    "test_in_a_training_loop": "reads latest.pt, but rank 0 writes it",
+    "test_all_make_it_if_it_is_missing": "decides by a look at out, but rank 0 makes it",
+    "test_all_remove_it_if_it_is_there": "decides by a look at old, but rank 0 removes it",
+    "test_in_a_short_while_loop": "reads model.pt, but rank 0 writes it",
+    "test_appended_after_the_barrier": "reads 0.txt, but rank 0 is still writing it",
+    "test_download_by_one": "reads data, but rank 0 replaces it",
+    **dict.fromkeys(
+        (
+            *("test_flag_before_the_data", "test_another_key_of_a_store"),
+            *("test_barrier_still_in_flight", "test_barrier_of_a_subgroup"),
+            "test_broadcast_the_other_way",
+        ),
+        "reads data, but rank [01] writes it",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def run():
+    return run_disttest(RACES, LEGAL, SAVES, "--case-timeout=100")
+
+
+def line_with(test, mark):
+    lines = RACES.read_text("utf-8").splitlines()
+    start = next(at for at, line in enumerate(lines) if f"def {test}(" in line)
+    return next(at + 1 for at in range(start, len(lines)) if f"# {mark}" in lines[at])
+
+
+def of_file(run, path):
+    return {name: case for name, case in run.cases.items() if case.classname.endswith(path.stem)}
+
+
+@pytest.mark.parametrize("test", WORDS)
+def test_a_race_is_named_with_both_lines(run, test):
+    use, change = (rf"\S*races.py:{line_with(test, mark)}\b" for mark in ("use", "change"))
+    pattern = rf": FileRace at {use}.*: {WORDS[test]}.* at {change}"
+    assert re.search(pattern, run[test].first_line), run[test].text
+
+
+def test_only_the_rank_that_nothing_orders_is_blamed(run):
+    assert run["test_barrier_of_a_subgroup"].first_line.startswith("rank 2: ")
+
+
+def test_bytes_that_were_not_seen_are_no_pass(run):
+    assert "NotChecked" in run["test_unseen_bytes"].first_line
+    assert "The bytes were not seen" in run["test_unseen_bytes"].first_line
+
+
+def test_the_cleanup_after_a_failure_is_no_race(run):
+    assert run["test_failure_beside_a_cleanup"].first_line.startswith("rank 0: AssertionError")
+    assert "FileRace" not in run["test_failure_beside_a_cleanup"].text
+
+
+def test_legal_programs_pass(run):
+    cases = {name: case for name, case in of_file(run, LEGAL).items() if "_hang_" not in name}
+    assert len(cases) > 25, run.output
+    assert {name: case.text for name, case in cases.items() if case.outcome != "passed"} == {}
+    assert run.not_passed("test_legal") == {}
+
+
+def test_a_thread_with_a_file_does_not_hide_a_deadlock(run):
+    assert ": Deadlock" in run["test_hang_beside_a_thread_with_a_file"].first_line
+
+
+@pytest.mark.parametrize(
+    ("test", "keys"),
+    [
+        ("test_conflict_of_every_sort", ["loader.seen", "shard", "replica"]),
+        ("test_conflict_under_a_planner", ["other"]),
+    ],
+)
+def test_a_conflict_names_its_keys(run, test, keys):
+    case = run[test]
+    assert "CheckpointConflict" in case.first_line and marked_line(SAVES, test) in case.first_line
+    assert re.findall(r"^'(.*)' has 2 values", case.text, re.M) == keys
+
+
+def test_saves_that_do_not_know_of_each_other(run):
+    assert ": FileRace" in run["test_each_saves_alone_into_one_folder"].first_line

@@ -1,0 +1,171 @@
+"""Training behind real frameworks, at world size 2. `# here` is the line to blame."""
+
+import lightning
+import torch
+import transformers
+from accelerate import Accelerator
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
+
+ROWS = torch.linspace(0, 1, 64).view(16, 4)
+
+
+def train(model, optimizer, loader, backward, steps=True):
+    for batch in loader:
+        optimizer.zero_grad()
+        backward(model(batch).square().mean())  # forward
+        if steps:
+            optimizer.step()  # here
+
+
+def with_accelerate():
+    accelerator, model = Accelerator(cpu=True), nn.Linear(4, 1)
+    parts = model, torch.optim.SGD(model.parameters(), 0.1), DataLoader(ROWS, 2, shuffle=True)
+    return accelerator, *accelerator.prepare(*parts)
+
+
+def test_legal_accelerate():
+    accelerator, model, optimizer, loader = with_accelerate()
+    for _ in range(2):
+        train(model, optimizer, loader, accelerator.backward)
+        for batch in accelerator.prepare(DataLoader(ROWS[:7], 2)):
+            accelerator.gather_for_metrics(model(batch).detach())
+
+
+def test_accelerate_round_ddp():
+    accelerator, model, optimizer, loader = with_accelerate()
+    train(accelerator.unwrap_model(model), optimizer, loader, accelerator.backward)
+
+
+def test_accelerate_padding():
+    accelerator = Accelerator(cpu=True)
+    for batch in accelerator.prepare(DataLoader(ROWS[:7], 2)):  # here
+        accelerator.gather(batch)
+
+
+def with_fabric(world):
+    fabric, model = (
+        lightning.Fabric(accelerator="cpu", strategy="ddp", devices=world.size),
+        nn.Linear(4, 1),
+    )
+    fabric.launch()
+    return fabric, *fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+
+
+def test_legal_fabric(world):
+    fabric, model, optimizer = with_fabric(world)
+    loader = fabric.setup_dataloaders(DataLoader(ROWS, 2, shuffle=True))
+    for _ in range(2):
+        train(model, optimizer, loader, fabric.backward)
+
+
+def test_fabric_same_shuffle(world):
+    fabric, model, optimizer = with_fabric(world)
+    loader = DataLoader(ROWS, 2, sampler=DistributedSampler(ROWS))
+    for _ in range(2):
+        for batch in loader:  # here
+            train(model, optimizer, [batch], fabric.backward)
+
+
+def test_fabric_one_rank_steps(world):
+    fabric, model, optimizer = with_fabric(world)
+    train(model, optimizer, torch.randn(2, 2, 4), fabric.backward, fabric.is_global_zero)
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self, rate=0.1):
+        super().__init__()
+        self.layer, self.rate = nn.Linear(4, 1), rate
+
+    def training_step(self, batch, index):
+        return self.layer(batch).square().mean()
+
+    def validation_step(self, batch, index):
+        self.log("loss", self.training_step(batch, index), sync_dist=True)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.rate)
+
+
+def fit(world, module, resumes=False, validated=4, **options):
+    keeper = ModelCheckpoint(world.tmp_path, monitor="loss", save_top_k=1, save_last=True)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=world.size,
+        strategy="ddp",
+        max_epochs=2 + resumes,
+        accumulate_grad_batches=2,
+        val_check_interval=0.5,
+        logger=False,
+        callbacks=[keeper],
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **options,
+    )
+    loaders = DataLoader(ROWS, 2), DataLoader(ROWS[:validated], 2)
+    trainer.fit(module, *loaders, ckpt_path="last" if resumes else None)  # here
+
+
+def test_legal_lightning(world):
+    fit(world, module := Regression())
+    fit(world, module, resumes=True)
+
+
+def test_lightning_rate(world):
+    fit(world, Regression(0.1 * (1 + world.rank)))
+
+
+def test_lightning_same_data(world):
+    fit(world, Regression(), use_distributed_sampler=False)
+
+
+def test_lightning_padding(world):
+    fit(world, Regression(), validated=3)
+
+
+class Model(nn.Linear):
+    def forward(self, rows, labels):
+        scores = super().forward(rows)
+        return {"loss": (scores - labels).square().mean(), "scores": scores}
+
+
+def run_trainer(world, kind):
+    arguments = transformers.TrainingArguments(
+        world.tmp_path,
+        use_cpu=True,
+        ddp_backend="gloo",
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        num_train_epochs=2,
+        eval_strategy="epoch",
+        save_strategy="epoch",
+        save_total_limit=1,
+        load_best_model_at_end=kind is transformers.Trainer,
+        optim="sgd",
+        learning_rate=0.1,
+        report_to=[],
+    )
+    data = [{"rows": row, "labels": row[:1]} for row in ROWS]
+    kind(Model(4, 1), arguments, train_dataset=data[:15], eval_dataset=data[:7]).train()  # here
+
+
+def test_legal_trainer(world):
+    run_trainer(world, transformers.Trainer)
+
+
+def test_trainer_round_ddp(world):
+    class Unwrapping(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **_):
+            outputs = self.model(**inputs)  # here
+            return (outputs["loss"], outputs) if return_outputs else outputs["loss"]
+
+    run_trainer(world, Unwrapping)
+
+
+def test_trainer_same_data(world):
+    class Unsplit(transformers.Trainer):
+        def get_train_dataloader(self):
+            return DataLoader(self.train_dataset, 2)
+
+    run_trainer(world, Unsplit)

@@ -1,0 +1,166 @@
+"""Ways to save that must pass, and tests that cannot be judged."""
+
+import atexit
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from os import replace
+
+import numpy
+import pytest
+import torch
+import torch.distributed as dist
+
+import disttest.faults
+
+resumed = pytest.mark.distributed(world_size=1, resume=True)
+
+
+def train(load, save, seed=0, first_weight=0):
+    torch.manual_seed(seed)
+    model, batches = torch.nn.Linear(2, 1, bias=False), torch.randn(2, 3, 2)
+    model.weight.data += first_weight
+    optimizer, weights = torch.optim.SGD(model.parameters(), 0.1), load()
+    if weights is not None:
+        model.weight.data.copy_(torch.as_tensor(weights))
+    for step in range(weights is not None, 2):
+        optimizer.zero_grad()
+        model(batches[step]).square().mean().backward()
+        optimizer.step()
+        if step == 0:
+            save(model.weight.detach())
+
+
+def loader(path):
+    return lambda: numpy.load(path) if path.exists() else None
+
+
+def saver(path):
+    def save(weights):
+        numpy.save(partial := path.with_name("partial.npy"), weights.numpy())
+        replace(partial, path)
+
+    return save
+
+
+@resumed
+def test_legal_temporary_file_numpy_and_link(world):
+    def save(weights):
+        descriptor, name = tempfile.mkstemp(dir=world.tmp_path)
+        with os.fdopen(descriptor, "wb") as file:
+            numpy.save(file, weights.numpy())
+        replace(name, world.tmp_path / "1.npy")
+        (world.tmp_path / "last").symlink_to(world.tmp_path / "1.npy")
+
+    train(loader(world.tmp_path / "last"), save)
+
+
+@resumed
+def test_legal_folder_moved_in_and_copied(world, tmp_path):
+    def save(weights):
+        numpy.save(tmp_path / "1.npy", weights.numpy())
+        shutil.rmtree(world.tmp_path / "moved", ignore_errors=True)
+        tmp_path.rename(world.tmp_path / "moved")
+        shutil.copyfile(world.tmp_path / "moved" / "1.npy", world.tmp_path / "copy")
+        os.link(world.tmp_path / "copy", world.tmp_path / "last")
+        shutil.rmtree(world.tmp_path / "moved")
+
+    train(loader(world.tmp_path / "last"), save)
+
+
+@pytest.mark.distributed(world_size=2, resume=True)
+def test_legal_wait_for_a_file(world):
+    """Only the polling shows that the marker comes after the other rank's file."""
+    path, marker = world.tmp_path / "1.npy", world.tmp_path / "done"
+
+    def load():
+        weights = numpy.load(path) if marker.exists() else None
+        if weights is None and world.rank == 0:
+            path.unlink(missing_ok=True)
+        dist.barrier()
+        return weights
+
+    def save(weights):
+        if world.rank == 1:
+            saver(path)(weights)
+            return
+        while not path.exists():
+            time.sleep(0.001)
+        marker.touch()
+
+    train(load, save)
+
+
+@pytest.mark.distributed(world_size=1, resume=[2])
+def test_legal_first_weights_of_each_size(world):
+    path = world.tmp_path / "1.npy"
+    train(loader(path), saver(path) if world.size == 1 else id, first_weight=world.size)
+
+
+@resumed
+def test_bug_in_an_exit_handler(world):
+    def save(weights):
+        saver(path)(weights)
+        atexit.register(path.write_bytes, path.read_bytes())
+
+    train(loader(path := world.tmp_path / "1.npy"), save)
+
+
+@resumed
+def test_bug_in_when_it_tracks(world):
+    def save(weights):
+        saver(path)(weights)
+        due.append(True)
+
+    path, due = world.tmp_path / "1.npy", []
+    train(loader(path), save)
+    if due:
+        disttest.track(accuracy=1)
+
+
+@pytest.mark.distributed(world_size=2, resume=[1])
+def test_bug_that_only_the_last_rank_tracks(world):
+    is_resumed = (path := world.tmp_path / "1.npy").exists()
+    dist.barrier()
+    train(lambda: numpy.load(path) if is_resumed else None, id if world.rank else saver(path))
+    if world.rank == world.size - 1:
+        disttest.track(steps=2 - is_resumed)
+
+
+@resumed
+def test_kills_its_only_phase():
+    disttest.faults.kill_job()
+
+
+@resumed
+def test_ends_the_session(world):
+    if (path := world.tmp_path / "1.npy").exists() and path.stat().st_size:
+        pytest.exit("enough")
+    train(loader(path), lambda weights: numpy.save(path, weights.numpy()))
+
+
+@pytest.mark.distributed(world_size=2, resume=True)
+def test_races(world):
+    train(lambda: None, lambda _: torch.save(world.rank, world.tmp_path / "1.pt"))
+
+
+@resumed
+def test_saves_nothing():
+    train(lambda: None, lambda _: None)
+
+
+@resumed
+def test_saves_in_a_subprocess(world):
+    train(lambda: None, lambda _: subprocess.run(["cp", __file__, world.tmp_path / "copy"]))
+
+
+@resumed
+def test_does_not_repeat(world):
+    train(lambda: None, lambda _: (world.tmp_path / "log").write_text("1"), seed=os.getpid())
+
+
+@pytest.mark.distributed(world_size=1)
+def test_ordinary():
+    assert dist.get_world_size() == 1

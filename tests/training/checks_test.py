@@ -1,0 +1,143 @@
+"""The checks of replicas, data and backward passes, on real ranks."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.runs import marked_line, run_disttest
+
+REPLICAS, DATA = (
+    Path(__file__).parent / "scenarios" / f"{each}.py" for each in ("replicas", "data")
+)
+LINES = {
+    "made": marked_line(REPLICAS, "wrapped", "made"),
+    "forward": marked_line(REPLICAS, "backward", "forward"),
+    "step": marked_line(REPLICAS, "train", "step"),
+    "master step": marked_line(REPLICAS, "with_master_weights", "step"),
+    "ZeRO step": marked_line(REPLICAS, "own_zero", "step"),
+    "loop": marked_line(DATA, "train", "loop"),
+    "evaluation": marked_line(DATA, "evaluate", "loop"),
+    "skipped": marked_line(DATA, "skip", "forward"),
+}
+# The ranks, the line, the parameter, the step, and words of the cause.
+MISMATCHES = {
+    "gradient": ("rank 0", "step", "2.bias", "step 2", "other gradients"),
+    "then_a_caught_error": ("rank 0", "step", "2.bias", "step 2", "other gradients"),
+    "rate": ("rank 2", "step", "0.weight", "step 1", "learning rate was 0.2, but 0.1"),
+    "skipped_step": ("rank 1", "step", "0.weight", "step 3", "skipped that step (3 steps"),
+    "hybrid_rank_never_steps": (
+        "rank 1",
+        "step",
+        "0.weight",
+        "step 1",
+        "(0 steps in all, against 3",
+    ),
+    "master_weights": ("rank 2", "master step", "0.weight", "step 2", "learning rate was 0.2"),
+    "own_zero": ("rank 0", "ZeRO step", "0.weight", "step 3", ""),
+    "round_ddp": ("ranks 0-2", "forward", "0.weight", "step 3", "this forward pass went round"),
+    "wrapper_is_discarded": ("ranks 0-2", "forward", "0.weight", "step 1", "went round DDP"),
+    "no_sync_and_then_a_large_call": ("ranks 0-2", "step", "0.weight", "step 1", "no_sync()"),
+    "no_optimizer": ("rank 2", "made", "0.weight", "step 1", ""),
+    "changed_after_join": ("rank 0", "made", "0.weight", "step", "outside the optimizer's"),
+    "first_rank_loads_and_all_evaluate": ("rank 0", "made", "0.weight", "step 3", "outside the"),
+    "first_rank_resumes": ("rank 0", "forward", "0.weight", "before step 1", "outside the"),
+    "unfrozen_late": ("ranks 1-2", "step", "0.weight", "step 1", "frozen or absent"),
+}
+
+
+@pytest.fixture(scope="module")
+def run():
+    return run_disttest(REPLICAS, DATA, "-Werror::disttest.CollectiveWarning")
+
+
+def summary(run, test, start, line):
+    """What follows the ranks, the kind and the line, which it checks."""
+    case = run[f"test_bug_{test}"]
+    head, found, rest = case.first_line.partition(f"{LINES[line]}: ")
+    assert head.startswith(start) and found, case.text
+    return rest
+
+
+def test_legal_programs_pass(run):
+    assert run.not_passed("test_legal") == {}
+
+
+@pytest.mark.parametrize("test", MISMATCHES)
+def test_a_mismatch_names_the_parameter_the_step_and_the_cause(run, test):
+    ranks, line, name, since, cause = MISMATCHES[test]
+    words = summary(run, test, f"{ranks}: ReplicaMismatch", line)
+    assert words.startswith(f"{name} has differed") and f"since {since}" in words
+    assert cause in words
+
+
+def test_a_long_run_has_a_range_of_steps_with_the_right_one(run):
+    since = summary(run, "long_run", "rank 1: ReplicaMismatch", "step").partition("since ")[2]
+    steps = list(map(int, re.findall(r"\d+", since.partition(":")[0])))
+    assert steps[0] <= 120 <= steps[-1] < steps[0] + 200
+    assert "skipped" in since
+
+
+def test_a_load_is_not_taken_for_the_average_of_local_sgd(run):
+    reports = run.not_passed("test_bug_no_sync_around_a_load").values()
+    assert ["no_sync()" in each.partition("\n")[0] for each in reports] == [True, True]
+
+
+def test_replicas_that_were_never_equal(run):
+    assert "began with different values" in run["test_bug_unseeded"].first_line
+
+
+def test_replicas_that_a_hook_of_the_users_keeps_apart_are_not_checked(run):
+    line = run["test_unknown_own_hook"].first_line
+    assert ": NotChecked at " in line and "comm hook" in line
+
+
+def test_a_rank_that_raised_is_not_blamed_for_the_step_that_it_missed(run):
+    case = run["test_raises_before_its_last_step"]
+    assert case.first_line.startswith("rank 1: ZeroDivisionError")
+    assert "ReplicaMismatch" not in case.text
+
+
+@pytest.mark.parametrize(
+    ("test", "start"),
+    [
+        ("same_data_with_noise_of_its_own", "ranks 0-1: SameData"),
+        ("same_data_after_a_teacher", "ranks 0-1: SameData"),
+        ("same_data_flattened_with_noise", "ranks 0-1: SameData"),
+        ("same_data_trained_in_eval_mode", "ranks 0-1: SameData"),
+        ("same_data_under_fsdp", "ranks 0-1: SameData"),
+        ("same_data_averaged_by_hand", "ranks 0-1: SameData"),
+        ("same_data_on_two_of_three", "ranks 0, 2: SameData"),
+        ("same_data_in_the_second_epoch", "ranks 0-1: SameData"),
+        ("same_shuffle_of_new_samplers", "ranks 0-1: SameShuffle"),
+        ("same_shuffle_in_persistent_workers", "ranks 0-1: SameShuffle"),
+    ],
+)
+def test_wrong_data_is_named_at_its_loop(run, test, start):
+    assert summary(run, test, start, "loop")
+
+
+def test_counted_padding_is_a_warning(run):
+    words = summary(run, "padding", "ranks 0-1: CollectiveWarning", "evaluation")
+    assert "repeats 1 of the 7 samples" in words
+
+
+@pytest.mark.parametrize(
+    ("test", "rank", "line", "passes"),
+    [
+        ("and_finish", 0, "skipped", 2),
+        ("of_the_last", 1, "skipped", 5),
+        ("with_logging", 1, "skipped", 2),
+        ("with_buffers", 1, "skipped", 2),
+        ("under_fsdp", 1, "skipped", 2),
+        ("before_the_forward_pass", 1, "loop", 2),
+    ],
+)
+def test_a_skipped_backward_pass_is_traced_back(run, test, rank, line, passes):
+    words = summary(run, f"skip_{test}", f"rank {rank}: ", line)
+    assert words.startswith(f"skipped a backward pass: it fell out of step after {passes} of them")
+
+
+def test_a_skip_on_all_ranks_is_not_blamed_for_a_later_bug(run):
+    case = run["test_bug_lone_call_after_all_skipped"]
+    assert case.outcome == "failed" and "skipped a backward pass" not in case.text
