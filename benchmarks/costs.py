@@ -66,6 +66,22 @@ def checks_on_steps(test: str) -> str:
     return _quartiles(ratios)
 
 
+def checks_on_training() -> str:
+    ratios = []
+    for _ in range(ROUNDS):
+        watched, unwatched = (
+            statistics.median(gaps(probe("large_model_steps", 1, 2, *options)[1]))
+            for options in ((), ("--no-diagnosis",))
+        )
+        ratios.append(watched / unwatched)
+    return _quartiles(ratios)
+
+
+def memory_of_training() -> str:
+    readings = probe("many_steps", 1, 2, "--case-timeout=900", STEPS=50_000)[1]
+    return "rank {0:.0f} and {2:.0f} MiB, controller {1:.0f} and {3:.0f} MiB".format(*readings)
+
+
 def sanitizer() -> str:
     command = (*DISTTEST, PROGRAMS.parent.parent / "examples" / "training")
     runs = [
@@ -103,6 +119,8 @@ MEASURES: dict[str, tuple[str, Callable[[], str]]] = {
         "Steps with a call in flight",
         lambda: checks_on_steps("steps_with_a_call_in_flight"),
     ),
+    "training": ("CPU time of a step with 10 million parameters", checks_on_training),
+    "memory": ("Peak memory after 10,000 and 50,000 steps", memory_of_training),
     "sanitize": ("examples/training with --sanitize", sanitizer),
     "scale": ("60 tests at world size 32", thirty_two_ranks),
     "imports": ("Modules that a rank imports itself, in 3 gangs", lazy_imports),

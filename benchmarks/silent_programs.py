@@ -1,9 +1,13 @@
 """Writes programs with a bug that neither hangs nor raises, each with a legal twin."""
 
+import functools
 import random
 import textwrap
 from collections.abc import Callable
 from typing import NamedTuple
+
+import silent_files
+import silent_training
 
 HEADER = """\
 import time
@@ -15,6 +19,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, distribute_tensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
 """
 SIZE = 3
 
@@ -262,7 +267,7 @@ def missing_barrier(draw: random.Random) -> Twins:
         {{barrier}}
         torch.load(world.tmp_path / "weights.pt")
     """
-    return _twins(template, "torch's load", barrier=("", "dist.barrier()"))
+    return _twins(template, "FileRace", barrier=("", "dist.barrier()"))
 
 
 def unshared_seed(draw: random.Random) -> Twins:
@@ -276,10 +281,22 @@ def unshared_seed(draw: random.Random) -> Twins:
     return _twins(template, "AssertionError", generator=generator)
 
 
+def _of_template(
+    kind: Callable[[random.Random], silent_training.Template],
+) -> Callable[[random.Random], Twins]:
+    @functools.wraps(kind)
+    def twins(draw: random.Random) -> Twins:
+        program, finding, slots = kind(draw)
+        return _twins(program, finding, **slots)
+
+    return twins
+
+
 KINDS: tuple[Callable[[random.Random], Twins], ...] = (
     *(output_used, input_written, transfer_buffer_shared, calls_overlap, gaps, one_rank_transposed),
     *(splits, set_order, replicas, accumulation, replicated_dtensor, opposite_orders, experts),
     *(missing_barrier, unshared_seed),
+    *map(_of_template, (*silent_files.KINDS, *silent_training.KINDS)),
 )
 
 

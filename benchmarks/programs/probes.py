@@ -3,12 +3,14 @@
 import os
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler
 
 
 def note(value: float) -> None:
@@ -64,6 +66,38 @@ def steps_with_a_call_in_flight(number: int) -> None:
     _training_steps(overlaps=True)
 
 
+def _epoch(layers: torch.nn.Module, rows: torch.Tensor, batch_size: int) -> Iterator[None]:
+    """Pauses after each step."""
+    model = torch.nn.parallel.DistributedDataParallel(layers)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    for batch in DataLoader(rows, batch_size, sampler=DistributedSampler(rows)):
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+        yield
+
+
+def large_model_steps(number: int) -> None:
+    """10 million parameters, and as little work as a step can have. Notes the CPU time."""
+    layers = torch.nn.Sequential(*(torch.nn.Linear(500, 500) for _ in range(40)))
+    for _ in _epoch(layers, torch.randn(2 * 8 * 21, 500), 8):
+        note(time.process_time())
+
+
+def many_steps(number: int) -> None:
+    """Notes the peak memory of the rank and of the controller, twice."""
+    steps = int(os.environ["STEPS"])
+    for step, _ in enumerate(_epoch(torch.nn.Linear(2, 2), torch.randn(2 * steps, 2), 1), 1):
+        if step in (steps // 5, steps):
+            note(peak_memory(os.getpid()))
+            note(peak_memory(controller().pid))
+
+
+def peak_memory(pid: int) -> float:
+    """In MiB."""
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
 def controller() -> Any:
     import psutil
 
@@ -75,8 +109,7 @@ def fails_after_calls(number: int) -> None:
     for _ in range(0 if number else int(os.environ["CALLS"])):
         dist.all_reduce(tensor)
     note(time.monotonic())
-    status = Path(f"/proc/{controller().pid}/status").read_text()
-    note(int(status.partition("VmHWM:")[2].split()[0]) / 1024)
+    note(peak_memory(controller().pid))
     assert number
 
 
