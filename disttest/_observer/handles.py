@@ -133,6 +133,9 @@ class Handles:
         if len(calls) == 1:
             return calls[0], _seconds(names["args"], names["kwargs"])
         # The first error among the calls ends the wait for all, so the shortest timeout counts.
+        # After that error the thread is about to wake, which on a busy machine can take a while.
+        if any(each.future and self._has_failed(each.future) for each in calls):
+            return None
         pending = [each for each in calls if not (each.future and self._is_done(each.future))]
         of_groups = groups.timeouts()
         limits = [each.call.timeout for each in pending]

@@ -112,7 +112,8 @@ def test_ranks_that_came_the_same_way_share_a_call_chain(run):
 def test_no_false_alarm(run):
     names = re.findall(r"def (test_\w+)", (SCENARIOS / "slow_but_legal.py").read_text())
     assert len(names) == 16
-    assert {name: run[name].text for name in names if run[name].outcome != "passed"} == {}
+    failed = [name for name in names if run[name].outcome != "passed"]
+    assert not failed, "\n\n".join(run[name].text for name in failed)
 
 
 @pytest.mark.parametrize(
