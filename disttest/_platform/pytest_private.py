@@ -16,7 +16,7 @@ from _pytest import cacheprovider, capture, debugging, fixtures, junitxml, pytho
 from _pytest import logging as pytest_logging
 from _pytest._code.code import ExceptionChainRepr, ReprFileLocation, ReprTracebackNative
 from _pytest.assertion.rewrite import AssertionRewritingHook
-from _pytest.config import get_config
+from _pytest.config import ConftestImportFailure, get_config
 from _pytest.mark import KeywordMatcher
 from _pytest.mark.expression import Expression
 from _pytest.pathlib import import_path
@@ -135,6 +135,11 @@ def junit_option(args: Sequence[str]) -> str | None:
         config.known_args_namespace = config._parser.parse_known_args(args)
         config.parse(list(args))
     return getattr(getattr(config, "known_args_namespace", None), "xmlpath", None)
+
+
+def conftest_error(error: Exception) -> BaseException:
+    """What a conftest raised, without the error in which pytest wraps it."""
+    return error.cause if isinstance(error, ConftestImportFailure) else error
 
 
 def post_mortem(excinfo: pytest.ExceptionInfo[BaseException]) -> None:

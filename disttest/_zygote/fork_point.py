@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 import pytest
 
 from disttest._config import process_context
-from disttest._platform import ownership, processes
+from disttest._platform import ownership, processes, pytest_private
 from disttest._rank.session import RankSession, become_rank
 from disttest._rank.startup import RankStartup
 
@@ -56,7 +56,7 @@ class ForkPoint:
         except Exception as error:  # pytest has no hook for a conftest that cannot be imported.
             rank = early_config.pluginmanager.get_plugin(process_context.RANK_PLUGIN)
             if isinstance(rank, RankSession):
-                rank.failed_to_start(error.__cause__ or error)
+                rank.failed_to_start(pytest_private.conftest_error(error))
             raise
 
 
