@@ -15,9 +15,19 @@ TRAINER = PROGRAMS.parent.parent / "examples" / "scripts" / "train.py"
 WATCH = (*DISTTEST, "run", "--allow=NotChecked", "--")
 
 
+def unwatched(command: list[object]) -> float:
+    """Tries again if gloo's thread aborts a rank as Python shuts down, which ends it early."""
+    while True:
+        try:
+            return run(command, {})
+        except SystemExit as failure:
+            if "terminate called without an active exception" not in str(failure):
+                raise
+
+
 def paired(command: list[object]) -> tuple[float, float]:
     """The medians of the time unwatched, and of the ratio."""
-    pairs = [(run(command, {}), run([*WATCH, *command], {})) for _ in range(PAIRS)]
+    pairs = [(unwatched(command), run([*WATCH, *command], {})) for _ in range(PAIRS)]
     return statistics.median(a for a, _ in pairs), statistics.median(b / a for a, b in pairs)
 
 

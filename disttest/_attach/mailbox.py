@@ -8,12 +8,14 @@ import pickle
 import socket
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from disttest._platform import descriptors
 from disttest._protocol.channel import Channel
-from disttest._protocol.events import BlindSpot
-from disttest._trace.calls import Site
+
+if TYPE_CHECKING:  # A launcher imports this module too, and its ranks wait for that.
+    from disttest._protocol.events import BlindSpot
+    from disttest._trace.calls import Site
 
 VARIABLE = "DISTTEST_ATTACH"
 _STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "startup")

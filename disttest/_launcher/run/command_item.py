@@ -31,7 +31,6 @@ from disttest._trace.matching import Matching
 
 def run_pytest(args: list[str], caller: int, mask: Iterable[int]) -> int:
     """Returns the command's exit code if that is not 0, and else pytest's."""
-    gc.enable()
     session = CommandSession(Caller(caller, set(mask), dict(os.environ)))
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(name, None)
@@ -118,6 +117,8 @@ class CommandSession:
                 f"cannot run {self._words[0]}: {error.strerror}. If it is a script, check its "
                 "first line, or name its interpreter before it"
             ) from None
+        gc.freeze()  # Only now, so that no collection holds up the command's start.
+        gc.enable()
         process.wait(options.case_timeout)
         self.exit_code = process.exit_code
         jobs.results.unchecked += _unchecked(process, options)
