@@ -20,4 +20,6 @@ def main() -> int:
     from disttest._launcher import guard
     from disttest._launcher.main import main as run
 
-    return guard.run_interruptibly(run, sys.argv[1:], mask)
+    code = guard.run_interruptibly(run, sys.argv[1:], mask)
+    gc.freeze()  # Spares Python's shutdown its collections.
+    return code
