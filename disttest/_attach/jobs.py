@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import signal
-import socket
 from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
@@ -31,14 +30,11 @@ _LONGEST_GAP = 0.5
 class Jobs:
     """All the jobs below one process. A job may outlast the step in which it began."""
 
-    def __init__(self, folder: Path, seed: int, backend: str | None, notify: Notify) -> None:
-        """`backend`, if given, takes the place of the one that a job asks for."""
-        folder.mkdir(0o700, parents=True)
-        self.mailbox = mailbox.Mailbox(folder)
+    def __init__(self, listener: mailbox.Listener, notify: Notify) -> None:
+        self.mailbox, self._listener = listener
         self.results = Results(self.mailbox)
         self.running: list[Job] = []
-        self._settings = mailbox.Settings(False, False, seed, backend)
-        self.mailbox.write_settings(self._settings)
+        self._settings = self.mailbox.read_settings()
         self._last_reading, self._now = monotonic(), 0.0
         self._notify = notify
         self._rules = Rules()
@@ -46,9 +42,6 @@ class Jobs:
         self._launchers: list[AttachedMember] = []
         """Those that wait until the ranks have reported."""
         self._stuck: list[Job] = []
-        with self.mailbox.address() as address:
-            self._listener = socket.create_server(address, family=socket.AF_UNIX, backlog=1024)
-        self._listener.setblocking(False)
 
     @property
     def members(self) -> list[AttachedMember]:

@@ -134,6 +134,22 @@ class Mailbox(NamedTuple):
         return list(dict.fromkeys(lines))
 
 
+class Listener(NamedTuple):
+    """The controller's end of a mailbox. Ranks can join before it begins to read."""
+
+    mailbox: Mailbox
+    socket: socket.socket
+
+    @classmethod
+    def create(cls, folder: Path, settings: Settings) -> Listener:
+        folder.mkdir(0o700, parents=True)
+        (box := Mailbox(folder)).write_settings(settings)
+        with box.address() as address:
+            server = socket.create_server(address, family=socket.AF_UNIX, backlog=1024)
+        server.setblocking(False)
+        return cls(box, server)
+
+
 def find() -> Mailbox | None:
     """None if the variable has been taken away, or the run is over."""
     folder = os.environ.get(VARIABLE, "")

@@ -191,8 +191,10 @@ class Runner:
 
     def _watch_jobs(self, folder: Path) -> StartedJobs:
         from disttest._attach.jobs import Jobs
+        from disttest._attach.mailbox import Listener, Settings
 
-        return Jobs(folder, self._options.seed, None, self._notify_stuck)
+        settings = Settings(observes=False, sanitizes=False, seed=self._options.seed)
+        return Jobs(Listener.create(folder, settings), self._notify_stuck)
 
     def _notify_stuck(self, records: Sequence[RankRecord], rows: Sequence[Row]) -> None:
         self._reporter.notify_stuck(self._running, records, rows)

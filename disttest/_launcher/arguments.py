@@ -28,6 +28,8 @@ class Arguments:
     preload: list[str]
     watch: bool
     program: Program | None = None
+    has_options: bool = True
+    """Whether the user gave disttest anything but the program."""
 
 
 def asks_for_help(argv: Sequence[str]) -> bool:
@@ -69,7 +71,7 @@ def translate(argv: Sequence[str], bazel: BazelEnvironment) -> Arguments:
     preload = [module for each in lists for module in each.split(",")]
     passed_on = [each for each in given if _option_name(each) != "watch"]  # Each run is ordinary.
     # The user's own arguments come later, and so win.
-    return Arguments([*own, *passed_on], preload, passed_on != given, program)
+    return Arguments([*own, *passed_on], preload, passed_on != given, program, bool(given))
 
 
 def translate_addopts(addopts: Sequence[str], later: Sequence[str], source: str) -> list[str]:

@@ -11,11 +11,9 @@ from collections.abc import Sequence
 from disttest._config.bazel import BazelEnvironment
 from disttest._config.options import BadArgument
 from disttest._hosts import job_entry
-from disttest._launcher import arguments, guard, second_zygote
+from disttest._launcher import arguments, guard
 from disttest._platform import infrastructure
 from disttest._platform.scratch import Scratch
-from disttest._zygote import imports
-from disttest._zygote.client import Zygote
 
 USAGE_ERROR = 4
 
@@ -57,6 +55,11 @@ def _watch(translated: arguments.Arguments, bazel: BazelEnvironment) -> int:
 
 
 def _control(translated: arguments.Arguments, bazel: BazelEnvironment, started: float) -> int:
+    # Only here, since a watched command would wait for them.
+    from disttest._launcher import second_zygote
+    from disttest._zygote import imports
+    from disttest._zygote.client import Zygote
+
     try:
         infrastructure.require_open_files(ranks=0)
         with contextlib.ExitStack() as holdings:

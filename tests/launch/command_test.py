@@ -41,11 +41,12 @@ class Ended:
 def start(tmp_path):
     (tmp_path / "scratch").mkdir()
 
-    def start(*args, env=None, **how):
+    def start(*args, env=None, xml=True, **how):
         scratch = {"TEST_TMPDIR": tmp_path / "scratch", "TMPDIR": tmp_path}
         variables = user_environment(GLOO_SOCKET_IFNAME="lo", **scratch, **env or {})
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | how
-        command = [sys.executable, "-m", "disttest", "run", "--junitxml", "junit.xml", *args]
+        options = ["--junitxml", "junit.xml"] if xml else []
+        command = [sys.executable, "-m", "disttest", "run", *options, *args]
         return subprocess.Popen(command, cwd=tmp_path, env=variables, text=True, **streams)
 
     return start
@@ -161,13 +162,43 @@ def test_ctrl_c_shows_where_the_ranks_were_and_leaves_nothing(start, end, tmp_pa
     assert_nothing_is_left(family, tmp_path)
 
 
-def test_nothing_is_left_after_sigkill(start, end, tmp_path):
-    process = start("--", "sh", "-c", "setsid sleep 1000 & echo started; wait")
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_nothing_is_left_after_a_signal_that_comes_while_pytest_starts(
+    start, end, tmp_path, number
+):
+    """With no option, the command starts first."""
+    process = start("--", "sh", "-c", "setsid sleep 1000 & echo started; wait", xml=False)
     process.stdout.readline()
     family = psutil.Process(process.pid).children(recursive=True)
-    process.kill()
-    end(process)
+    process.send_signal(number)
+    assert end(process).code == -number
     assert_nothing_is_left(family, tmp_path)
+
+
+def test_a_command_that_starts_before_pytest_is_watched(start, end):
+    ended = end(start(*JOBS, "race", xml=False))
+    assert ended.code == 1
+    assert "ranks 0-1: BufferRace" in ended.errors
+
+
+@pytest.mark.parametrize(
+    ("first_line", "options", "variables", "words"),
+    [
+        ("#!/no/such/shell", [], {}, "cannot run ./job"),
+        ("#!/bin/sh", [], {"DISTTEST_SANITIZE": "maybe"}, "DISTTEST_SANITIZE"),
+        ("#!/bin/sh", ["--color=pink"], {}, "pink"),
+        ("#!/bin/sh", ["--allow=Nothing"], {}, "Nothing"),
+    ],
+)
+def test_a_command_that_is_refused_has_not_begun(
+    start, end, tmp_path, first_line, options, variables, words
+):
+    (tmp_path / "job").write_text(f"{first_line}\necho begun\n")
+    (tmp_path / "job").chmod(0o755)
+    ended = end(start(*options, "--", "./job", env=variables, xml=False))
+    assert (ended.code, ended.output) == (4, "")
+    assert words in ended.errors
+    assert_nothing_is_left([], tmp_path)
 
 
 @pytest.mark.parametrize("first", ["", "import os; os.setpgid(0, 0)"])

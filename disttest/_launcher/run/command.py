@@ -1,19 +1,23 @@
 """Runs the command of `disttest run --`, so that to its caller it seems to run by itself.
 
-The first process only passes signals on. Its child runs pytest and starts the command, and stays
+The first process only passes signals on. Its child starts the command and runs pytest, and stays
 to clean up if the first is killed. Neither imports torch.
 """
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import os
 import signal
 import sys
 import traceback
 
+from disttest._config.options import BadArgument, Options
 from disttest._launcher.arguments import Arguments
+from disttest._launcher.run.command_start import CommandStarter
 from disttest._platform import processes
+from disttest._platform.infrastructure import InfrastructureFailure
 
 PASSED_ON = {
     *processes.STOP_SIGNALS,
@@ -31,9 +35,8 @@ def run(arguments: Arguments) -> int:
     if (pid := os.fork()) == 0:
         code = _INTERNAL_ERROR
         try:
-            from disttest._launcher.run import command_item
-
-            code = command_item.run_pytest(arguments.for_pytest, caller, mask)
+            with contextlib.closing(CommandStarter(caller, set(mask))) as starter:
+                code = _control(arguments, starter)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -43,6 +46,18 @@ def run(arguments: Arguments) -> int:
         if (number := signal.sigwait({*PASSED_ON, signal.SIGCHLD})) != signal.SIGCHLD:
             os.kill(pid, number)
     return _end_as(os.waitstatus_to_exitcode(ended[1]))
+
+
+def _control(arguments: Arguments, starter: CommandStarter) -> int:
+    # pytest may refuse an option, and a command that is refused must not have begun.
+    if not arguments.has_options:
+        # pytest's session meets the same fault again, and reports it.
+        with contextlib.suppress(BadArgument, ValueError, InfrastructureFailure):
+            starter.start(Options.read(argparse.Namespace(disttest_program=arguments.program)))
+
+    from disttest._launcher.run import command_item
+
+    return command_item.run_pytest(arguments.for_pytest, starter)
 
 
 def _end_as(code: int) -> int:

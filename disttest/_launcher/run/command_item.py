@@ -5,8 +5,6 @@ from __future__ import annotations
 import gc
 import os
 import shlex
-import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,7 @@ import pytest
 
 from disttest import _backends, _plugin, errors
 from disttest._attach.jobs import Jobs
-from disttest._config.options import Options
+from disttest._config.options import BadArgument, Options
 from disttest._controller import warning_filters
 from disttest._controller.attempts import Result
 from disttest._controller.reporting import Reporter
@@ -22,16 +20,16 @@ from disttest._diagnosis.verdict import Outcome, Verdict
 from disttest._evidence.finding import Finding, not_checked
 from disttest._evidence.records import Interrupted, RankRecord, Rules, TimedOut
 from disttest._launcher.run import terminal
-from disttest._launcher.run.command_process import Caller, CommandProcess
+from disttest._launcher.run.command_process import CommandProcess
+from disttest._launcher.run.command_start import CommandStarter, StartedCommand
 from disttest._platform import processes
 from disttest._platform.infrastructure import InfrastructureFailure
-from disttest._platform.scratch import Scratch
 from disttest._trace.matching import Matching
 
 
-def run_pytest(args: list[str], caller: int, mask: Iterable[int]) -> int:
+def run_pytest(args: list[str], starter: CommandStarter) -> int:
     """Returns the command's exit code if that is not 0, and else pytest's."""
-    session = CommandSession(Caller(caller, set(mask), dict(os.environ)))
+    session = CommandSession(starter)
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(name, None)
     pytest_code = pytest.main(["-p", _plugin.__name__, *args], plugins=[terminal, session])
@@ -51,9 +49,9 @@ class CommandItem(pytest.Item):
 class CommandSession:
     """The plugin that lists the command, runs it and reports on it."""
 
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, starter: CommandStarter) -> None:
         self.exit_code: int | None = None
-        self._caller = caller
+        self._starter = starter
         self._watched: list[str] = []
         self._reporter: Reporter | None = None
 
@@ -71,12 +69,15 @@ class CommandSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        start, reporter = time.time(), Reporter(item.config, self._options)
+        reporter = Reporter(item.config, self._options)
         try:
-            result = Result(self._run(item, reporter))
+            started = self._starter.start(self._options)
+            result = Result(self._run(item, started, reporter))
+        except BadArgument as error:
+            raise pytest.UsageError(error) from None
         except InfrastructureFailure as failure:
             raise pytest.UsageError(f"infrastructure failure: {failure}") from None
-        for report in reporter.reports(item, result, start):
+        for report in reporter.reports(item, result, started.time):
             item.ihook.pytest_runtest_logreport(report=report)
         reporter.write_page()
         self._reporter = reporter
@@ -89,9 +90,10 @@ class CommandSession:
         if self._reporter is not None:
             self._reporter.name_page(terminalreporter)
 
-    def _run(self, item: pytest.Item, reporter: Reporter) -> Verdict:
-        options, scratch = self._options, Scratch.create()
-        item.config.add_cleanup(scratch.remove)
+    def _run(self, item: pytest.Item, started: StartedCommand, reporter: Reporter) -> Verdict:
+        gc.freeze()  # Only now, so that no collection holds up the command's start.
+        gc.enable()
+        options = self._options
         rules = Rules(
             "the command",
             options.case_timeout,
@@ -101,24 +103,13 @@ class CommandSession:
             is_error=warning_filters.is_error,
             single_process=True,
         )
-        backend = next((each for each in options.backends if each != _backends.DRY_RUN.name), None)
         jobs = Jobs(
-            scratch.root / "jobs",
-            options.seed,
-            backend,
+            started.listener,
             lambda *where: reporter.notify_stuck(shlex.join(self._words), *where),
         )
         item.config.add_cleanup(jobs.close)
         jobs.begin(rules)
-        try:
-            process = CommandProcess(self._words, jobs, self._caller)
-        except OSError as error:
-            raise pytest.UsageError(
-                f"cannot run {self._words[0]}: {error.strerror}. If it is a script, check its "
-                "first line, or name its interpreter before it"
-            ) from None
-        gc.freeze()  # Only now, so that no collection holds up the command's start.
-        gc.enable()
+        process = CommandProcess(started.pid, jobs, self._starter.caller)
         process.wait(options.case_timeout)
         self.exit_code = process.exit_code
         jobs.results.unchecked += _unchecked(process, options)

@@ -1,4 +1,4 @@
-"""The command's process, from its start until nothing below it is left."""
+"""The command's process, from just after its start until nothing below it is left."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from disttest._attach.jobs import Jobs
 from disttest._evidence.records import Halt, Interrupted, TimedOut
 from disttest._launcher.run.command import PASSED_ON
-from disttest._platform import descriptors, process_table, processes, run_marks
+from disttest._platform import descriptors, process_table, processes
 
 _TICK = 0.05
 # A signal to the whole group comes twice: directly, and through the first process.
@@ -25,37 +24,21 @@ _IDLE_LOAD = 0.1
 _JOINING_SECONDS = 30.0
 
 
-class Caller(NamedTuple):
-    """disttest's first process, and what the command would have inherited in its place."""
-
-    pid: int
-    signal_mask: set[int]
-    variables: dict[str, str]
-
-
 class CommandProcess:
     """The command, which shares this process's terminal, streams and process group."""
 
-    def __init__(self, words: list[str], jobs: Jobs, caller: Caller) -> None:
-        """Raises OSError if it cannot be started. The signals in PASSED_ON must be blocked."""
+    def __init__(self, pid: int, jobs: Jobs, caller: int) -> None:
+        """The signals in PASSED_ON must be blocked."""
         self.exit_code: int | None = None
         """None also if disttest has ended it."""
         self.halt: Halt | None = None
         self.ranks_left = 0
         """How many ranks it has left behind, which disttest had to end."""
         self._jobs = jobs
-        self._caller = caller.pid
+        self._pid = pid
+        self._caller = caller
         self._direct_signals: dict[int, float] = {}
         self._is_interrupted = False
-        processes.adopt_orphans()
-        mark = {run_marks.VARIABLE: os.environ.get(run_marks.VARIABLE, "")}
-        self._pid = os.posix_spawnp(
-            words[0],
-            words,
-            caller.variables | jobs.mailbox.variables(caller.variables) | mark,
-            setsigmask=caller.signal_mask,
-            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these.
-        )
 
     def wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
