@@ -139,6 +139,14 @@ class Job:
                 record.reply, rules = None, dataclasses.replace(rules, exits_after_result=False)
         return judge(dataclasses.replace(step_records.evidence(halt), records=records, rules=rules))
 
+    def failed_exit(self, passed: Verdict) -> Verdict | None:
+        """The verdict on a job that passed, if a rank's exit code then said otherwise."""
+        for rank, member in sorted(self.members.items()):
+            if member.exiting and (code := member.late_exit_code()) and not self.first.may_restart:
+                cause = Finding("SystemExit", (rank,), member.exiting.site, str(code))
+                return passed.with_cause(cause)
+        return None
+
     def close(self) -> None:
         for member in self.members.values():
             member.close()

@@ -82,6 +82,17 @@ class Unhandled(NamedTuple):
     """It exits on purpose, so a parent that reads its exit code has been handed the failure."""
 
 
+class Exiting(NamedTuple):
+    """A rank's last word if SystemExit ends it, with a code that Python shows to no hook.
+
+    It keeps its connection until it has exited.
+    """
+
+    code_file: Path
+    """It will hold the exit code, as one byte."""
+    site: Site | None
+
+
 class Mailbox(NamedTuple):
     """The folder, which only this user can enter."""
 

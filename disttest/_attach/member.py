@@ -39,6 +39,7 @@ class AttachedMember:
         """Whether it has failed in a way that no Python code was handed."""
         self.has_exit_code = False
         """Whether it has left its parent an exit code to judge."""
+        self.exiting: mailbox.Exiting | None = None
         self.asks_for_reports = False
         """It is a launcher, and no rank."""
         self.unread: list[object] = []
@@ -86,6 +87,9 @@ class AttachedMember:
                     self.has_exit_code = True
                 case mailbox.Unhandled():
                     self.is_unhandled = True
+                case mailbox.Exiting():
+                    self.exiting = event
+                    self._holdings.callback(event.code_file.unlink, missing_ok=True)
                 case mailbox.Unseen(spot):
                     self._blind_spots[spot] = None
                 case mailbox.Unreported(spot):
@@ -98,7 +102,7 @@ class AttachedMember:
         """Those that `read` has got. Exited comes last."""
         unread, self.unread = self.unread, []
         yield from unread
-        if self.has_gone and self.is_alive:
+        if (self.has_gone or self.exiting) and self.is_alive:
             self.is_alive = False
             yield events.Exited(self.pid, 0 if self._has_result else self._death())
 
@@ -114,6 +118,12 @@ class AttachedMember:
 
     def stack(self) -> str:
         return self.join.stack.read_text("utf-8", "replace") if self.join.stack else ""
+
+    def late_exit_code(self) -> int:
+        """That of a rank which has said that it is exiting, or 0 if there is none."""
+        with contextlib.suppress(FileNotFoundError):
+            return int.from_bytes(self.exiting.code_file.read_bytes()) if self.exiting else 0
+        return 0
 
     def _death(self) -> int:
         """The signal, as far as its stacks tell."""

@@ -45,7 +45,7 @@ class _Failure:
             return not self.job.first.may_restart  # Its exit code may not have been seen.
         return any(
             not isinstance(cause, _RANKS_OWN)
-            and cause.kind not in (NOT_CHECKED, "CommunicationError", "Interrupted")
+            and cause.kind not in (NOT_CHECKED, "CommunicationError", "Interrupted", "SystemExit")
             for cause in self.verdict.causes
         )
 
@@ -84,6 +84,8 @@ class Results:
         self._failures: dict[Job, _Failure] = {}
         self._caught: _Failure | None = None
         """The last mismatch whose error was caught, as it is when each rank runs pytest."""
+        self._exited: _Failure | None = None
+        """The last job whose only fault is an exit code, which says little of the cause."""
         self._warnings: dict[object, Finding] = {}
         self._allowed: dict[object, Finding] = {}
 
@@ -106,6 +108,8 @@ class Results:
         if not verdict.failed:
             if caught := caught_mismatch(verdict):
                 self._caught = _Failure(job, caught, self._box, is_halted)
+            if exited := job.failed_exit(verdict):
+                self._exited = _Failure(job, exited, self._box, is_halted)
             return
         failure = _Failure(job, verdict, self._box, is_halted)
         # An earlier verdict is that of an interruption. It stays if this failure came of it.
@@ -145,6 +149,9 @@ class Results:
         has_exited = is_command and starter.failed and starter.causes[0].kind == "ProcessFailure"
         if not counting and has_exited and self._caught:
             counting = [self._caught]
+        is_ignored = is_command and not starter.failed and NOT_CHECKED not in starter.rules.allowed
+        if not counting and (has_exited or is_ignored) and self._exited:
+            counting = [self._exited]
         if not counting:
             return starter
         (first, *others), verdict = counting, counting[0].verdict

@@ -19,6 +19,21 @@ from tests.support.runs import PATIENCE, marked_line, read_junit, user_environme
 WORKERS = Path(__file__).with_name("scenarios") / "workers.py"
 JOBS = ["--", sys.executable, WORKERS]
 ANY_COMMAND = ["--allow", "NotChecked", "--"]
+JOINS = (
+    "import torch.distributed as dist; "
+    "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)"
+)
+NEVER_IMPORTS_TORCH = f"""
+import multiprocessing
+def rank(ending):
+    {JOINS}
+    raise ending
+for ending in (SystemExit(77), KeyError("lost")):
+    child = multiprocessing.get_context("fork").Process(target=rank, args=[ending])
+    child.start()
+    child.join()
+    print("skipped" if child.exitcode == 77 else "ran")
+"""
 COUNTS_SIGNALS = """
 import os, signal
 wanted = {signal.SIGINT, signal.SIGUSR1}
@@ -111,6 +126,32 @@ def test_a_rank_in_the_background_gets_to_its_end_and_its_exit_counts(start, end
     assert (tmp_path / "written").exists()
     assert ended.code == 1
     assert ended.report.startswith("rank 0: SystemExit")
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [
+        ("raise SystemExit(3)", 3),
+        ("exit('no data')", 1),
+        ("import argparse; argparse.ArgumentParser().error('no data')", 2),
+        ("raise SystemExit(0)", 0),
+    ],
+)
+def test_each_way_to_exit_counts_though_the_command_ignores_it(start, end, tmp_path, ending, code):
+    (tmp_path / "rank.py").write_text(f"{JOINS}\n{ending}\n")
+    ended = end(start("--", "sh", "-c", f"{sys.executable} -m rank & wait"))
+    assert ended.code == bool(code)
+    assert ended.report.partition("\n")[0] == f"rank 0: SystemExit at rank.py:2: {code}" * bool(
+        code
+    )
+    assert ("The command exited with 0 all the same" in ended.report) == bool(code)
+
+
+def test_children_that_import_torch_late_are_judged_like_others(start, end, tmp_path):
+    (tmp_path / "parent.py").write_text(NEVER_IMPORTS_TORCH)
+    ended = end(start("--", sys.executable, "parent.py"))
+    assert ended.report.startswith("rank 0: KeyError at parent.py:5")
+    assert re.findall(r"job (\d) of 2", ended.report) == ["2"]
 
 
 def test_a_process_that_only_imports_another_torch_is_no_gap(start, end, tmp_path):

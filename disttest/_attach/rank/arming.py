@@ -7,14 +7,13 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Generator
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
 from disttest._attach import mailbox
-from disttest._attach.rank import ray_workers
+from disttest._attach.rank import children, ray_workers
 from disttest._config import process_context
 from disttest._platform.when_imported import when_imported
 from disttest._torch import groups, hooks
@@ -40,9 +39,9 @@ class _Process:
         atexit.register(self._at_exit)  # Now, so that the program's own handlers run before it.
         ray_workers.install()
         when_imported(hooks.ELASTIC_WORKERS, self._watch_elastic_workers)
-        process_class: Any = BaseProcess
-        process_class._bootstrap = self._in_child(process_class._bootstrap)
-        process_class.exitcode = property(functools.partial(_exit_code, process_class.exitcode))
+        children.install()
+        children.on_error.append(self._note_error)
+        children.on_end.append(self.leave)
 
     def leave(self, lives_on: bool = False) -> None:
         if self.membership is not None:
@@ -89,25 +88,9 @@ class _Process:
             lambda record: lambda *args, **more: functools.partial(run, record(*args, **more))
         )
 
-    def _in_child(self, original: Callable[..., int]) -> Callable[..., int]:
-        """multiprocessing handles its target's exception itself, and skips the exit handlers."""
-
-        def bootstrap(process: Any, *args: Any, **kwargs: Any) -> int:
-            process.run = functools.partial(self._run_target, process.run)
-            try:
-                return original(process, *args, **kwargs)
-            finally:
-                self.leave()
-
-        return bootstrap
-
-    def _run_target(self, run: Callable[[], None]) -> None:
-        try:
-            run()
-        except BaseException as error:
-            if self.membership is not None:
-                self.membership.endings.left_target(error)
-            raise
+    def _note_error(self, error: BaseException) -> None:
+        if self.membership is not None:
+            self.membership.endings.left_target(error)
 
 
 @functools.cache
@@ -133,15 +116,6 @@ def arm_for_tests(folder: Path, config: pytest.Config) -> None:
                     process.leave(lives_on=True)
 
     config.pluginmanager.register(LeaveAfterTest())
-
-
-def _exit_code(original: property, process: BaseProcess) -> int | None:
-    """A Pool reads the codes of its workers only to replace them, which tells nobody."""
-    code: int | None = original.__get__(process)
-    is_pool = sys._getframe(1).f_globals.get("__package__") == "multiprocessing"
-    if code and process.pid and not is_pool and (box := mailbox.find()):
-        box.note_exit_code_read(process.pid)
-    return code
 
 
 def _unseen(problem: str, join: Callable[..., None], *args: Any, **kwargs: Any) -> None:

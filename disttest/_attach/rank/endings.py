@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import dis
 import faulthandler
 import multiprocessing
@@ -17,7 +18,8 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from disttest._attach import mailbox
-from disttest._platform import frames
+from disttest._attach.rank import ray_workers
+from disttest._platform import frames, processes
 from disttest._platform.ownership import Owner, is_user, owner_of
 from disttest._protocol import commands, events
 from disttest._rank import exceptions
@@ -36,14 +38,20 @@ class Endings:
         self._journal = journal
         self._leave = leave
         self._stack_file: int | None = None
-        self._outermost: FrameType | None = None
+        self._top_level: list[FrameType] = []
+        """The frames that the main thread leaves last, outermost first. They hold no locals."""
+        self._has_raised = False
         self._exit: events.Raised | None = None
         """The last call of sys.exit, if it was for a failure. It may have been caught."""
 
     def watch(self, folder: Path) -> Path:
         """Returns a new file for the stacks."""
         path = folder / f"stack-{os.urandom(8).hex()}"
-        self._exit = None
+        self._exit, self._code_file = None, path.with_suffix(".exit")
+        main = sys._current_frames().get(threading.main_thread().ident or 0)
+        *inner, outermost = frames.outward(main or sys._getframe())
+        modules = [each for each in inner if each.f_code.co_name == "<module>"]
+        self._top_level = [outermost, *modules[-1:]]
         if self._stack_file is None:
             self._stack_file = os.open(os.devnull, os.O_WRONLY)
             self._install(self._stack_file)
@@ -60,12 +68,16 @@ class Endings:
             is_for_parent = cause is not None or (isinstance(error.code, int) and error.code != 1)
             self._fail(self._raised(cause or error), is_for_parent)
 
-    def at_exit(self) -> None:
-        """A call of sys.exit has ended the program if its outermost frame never returned."""
-        if self._exit is not None and (frame := self._outermost) is not None:
-            last = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-            if not last.startswith("RETURN"):
-                self._fail(self._exit)
+    def at_exit(self) -> mailbox.Exiting | None:
+        """SystemExit has ended the program if its outermost frame never returned."""
+        if self._has_raised or not self._top_level or _has_returned(self._top_level[0]):
+            return None
+        if self._exit is not None:
+            self._fail(self._exit)
+        elif not ray_workers.is_worker():
+            _write_exit_code_to(self._code_file)
+            return mailbox.Exiting(self._code_file, frames.site_of(self._top_level[-1]))
+        return None
 
     def _install(self, stack_file: int) -> None:
         faulthandler.enable(stack_file)
@@ -75,14 +87,13 @@ class Endings:
         show_exception, leave, leave_at_once = sys.excepthook, sys.exit, os._exit
 
         def excepthook(kind: Any, error: BaseException, steps: Any) -> None:
-            self._exit = None
+            self._has_raised = True
             self._fail(self._raised(error))
             show_exception(kind, error, steps)
 
         def exit(status: Any = None, /) -> NoReturn:
             if threading.current_thread() is threading.main_thread():
-                self._exit = self._exiting(status, caller := sys._getframe(1))
-                *_, self._outermost = frames.outward(caller)
+                self._exit = self._exiting(status, sys._getframe(1))
             leave(status)
 
         def _exit(status: int) -> NoReturn:
@@ -100,7 +111,7 @@ class Endings:
             os.dup2(file.fileno(), self._stack_file or 0, inheritable=False)
 
     def _exiting(self, status: object, caller: FrameType) -> events.Raised | None:
-        """A library's exit is left out: that is how Ray, say, ends a worker that has done well."""
+        """A library's exit is left out: it may only pass a failure on, as pytest's does."""
         if status and isinstance(cause := sys.exception(), Exception):
             return self._raised(cause)
         path = caller.f_code.co_filename
@@ -132,3 +143,14 @@ class Endings:
             exceptions.typed(error),
             exceptions.origin_of(error),
         )
+
+
+def _has_returned(frame: FrameType) -> bool:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+
+
+def _write_exit_code_to(path: Path) -> None:
+    """libc gives the code to a handler after Python has shut down, so that must be a C function."""
+    open_file = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_char_p)
+    if file := open_file(("fopen", processes.libc))(bytes(path), b"we"):
+        processes.libc.on_exit(processes.libc.fputc, ctypes.c_void_p(file))

@@ -84,23 +84,27 @@ class Membership:
         self._monitor = Monitor(observer, self._journal, self._answer, self._obey)
         self._monitor.start(self._channels[1], True)
 
-    def leave(self, lives_on: bool = False) -> None:
+    def leave(self, lives_on: bool = False, exiting: mailbox.Exiting | None = None) -> None:
         if self._channels and self._observer is not None:
             self._in_job.close()
             result = events.Finished(left_group=lives_on)
             self.send(self._observer.added_to(result, reports_blind_spots=True))
             self._observer.handles.is_active = False
             channels, self._channels = self._channels, ()
-            channels[0].hang_up()
+            if exiting is None:
+                channels[0].hang_up()
+            else:
+                channels[0].send(exiting)
+                os.dup(channels[0].fileno())  # Only the exit closes this one.
+                channels[0].close()
 
     def at_exit(self) -> None:
         """A thread that asks for the GIL inside torch while Python shuts down aborts the process.
 
         The monitor does so to answer a probe, and gloo's to free a tensor that our hooks have seen.
         """
-        self.endings.at_exit()
         channels = self._channels
-        self.leave()
+        self.leave(exiting=self.endings.at_exit() if channels else None)
         for probe in channels[1:]:
             probe.shut_down()
         thread_states.wait_for_late_threads()
