@@ -11,8 +11,9 @@ from disttest._attach import mailbox
 from disttest._attach.member import AttachedMember
 from disttest._checks import mismatch
 from disttest._diagnosis import settling
+from disttest._diagnosis.failures import exceptions
 from disttest._diagnosis.judge import judge
-from disttest._diagnosis.verdict import Verdict
+from disttest._diagnosis.verdict import Outcome, Verdict
 from disttest._evidence import wording
 from disttest._evidence.caught_errors import CaughtErrors
 from disttest._evidence.evidence import Evidence
@@ -141,11 +142,14 @@ class Job:
 
     def failed_exit(self, passed: Verdict) -> Verdict | None:
         """The verdict on a job that passed, if a rank's exit code then said otherwise."""
-        for rank, member in sorted(self.members.items()):
-            if member.exiting and (code := member.late_exit_code()) and not self.first.may_restart:
-                cause = Finding("SystemExit", (rank,), member.exiting.site, str(code))
-                return passed.with_cause(cause)
-        return None
+        failed = [
+            RankRecord(rank, raised=[events.Raised("call", "SystemExit", str(code), exit.site, 0)])
+            for rank, member in sorted(self.members.items())
+            if (exit := member.exiting) and (code := member.late_exit_code())
+        ]
+        if not failed or self.first.may_restart:
+            return None
+        return dataclasses.replace(passed, outcome=Outcome.FAILED, causes=list(exceptions(failed)))
 
     def close(self) -> None:
         for member in self.members.values():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import signal
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +15,7 @@ from disttest._attach.results import Results
 from disttest._diagnosis.verdict import Verdict
 from disttest._evidence.finding import not_checked
 from disttest._evidence.records import Deadlocked, Halt, Interrupted, Rules
+from disttest._frozen import frozen
 from disttest._gang.deadlock_detector import Notify
 from disttest._platform import descriptors
 from disttest._platform.scratch import remove_tree
@@ -197,7 +197,7 @@ class Jobs:
                     member.signal(number)
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class _Preparation:
     """A call of `arm_for_tests` that the controller can send without importing torch."""
 

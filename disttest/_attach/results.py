@@ -45,7 +45,7 @@ class _Failure:
             return not self.job.first.may_restart  # Its exit code may not have been seen.
         return any(
             not isinstance(cause, _RANKS_OWN)
-            and cause.kind not in (NOT_CHECKED, "CommunicationError", "Interrupted", "SystemExit")
+            and cause.kind not in (NOT_CHECKED, "CommunicationError", "Interrupted")
             for cause in self.verdict.causes
         )
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 from collections.abc import Callable, Collection, Hashable, Iterable
 
 from disttest._evidence.evidence import Evidence
 from disttest._evidence.finding import Finding
+from disttest._frozen import frozen
 from disttest._protocol.events import Observation
 from disttest._trace.matching import MatchedCalls
 
@@ -27,7 +27,7 @@ class Effect(enum.Enum):
     """They fail the test only if a warning filter says so."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Check:
     """One check. Each module of this package has one, named CHECK."""
 

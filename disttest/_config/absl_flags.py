@@ -5,6 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+import pytest
+
+GIVEN = pytest.StashKey[tuple[str, ...]]()
+"""Those on the command line."""
+
 
 def parse(arguments: Sequence[str], temporary_folder: Path | None = None) -> list[str]:
     """Returns the arguments that no imported module defines."""

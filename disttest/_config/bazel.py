@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
+
+from disttest._frozen import frozen
 
 # Set by the main program of a dist_py_test, which alone can tell them from the target's own.
 TEST_ARGS_VARIABLE = "DISTTEST_TEST_ARGS"
@@ -28,7 +29,7 @@ LAUNCHER_ONLY_VARIABLES = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class BazelEnvironment:
     """Bazel's side of the test protocol. Outside Bazel every field has its default."""
 

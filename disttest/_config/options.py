@@ -17,6 +17,7 @@ from disttest._config.bazel import BazelEnvironment
 from disttest._config.hash_seeds import DEFAULT_SEED
 from disttest._config.process_context import read_switch
 from disttest._config.program import Program
+from disttest._frozen import frozen
 
 PLUGIN_PREFIX = "--disttest-"
 LARGEST_WORLD = 256
@@ -123,7 +124,7 @@ _SECONDS = MarkerArgument(
 )
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Option:
     """The declaration of one option."""
 
@@ -172,7 +173,7 @@ def _list(name: str, help: str, metavar: str, parse: Callable[[str], Any], **mor
     return _option(name, f"{help}; may repeat or be a comma list", metavar, parse, True, **more)
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Options:
     """The values of all options, for one run or one test."""
 

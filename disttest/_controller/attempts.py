@@ -24,6 +24,7 @@ from disttest._diagnosis import failures, xfail
 from disttest._diagnosis.verdict import Outcome, Verdict
 from disttest._evidence.finding import Finding
 from disttest._evidence.records import Rules
+from disttest._frozen import frozen
 from disttest._gang.gang import Gang
 from disttest._gang.pool import Pool
 from disttest._gang.spec import GangSpec
@@ -62,7 +63,7 @@ class Result:
         return dataclasses.replace(self, verdict=verdict)
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class TorchCase:
     """A test of one of torch's classes, at the moment when its harness would wait for the ranks."""
 

@@ -20,6 +20,7 @@ from disttest._config.options import (
     too_large,
     uneven_split,
 )
+from disttest._frozen import frozen
 from disttest._gang.spec import GangSpec
 from disttest._platform import pytest_private
 
@@ -27,7 +28,7 @@ DEFAULT_BACKEND = "gloo"
 DEFAULT_WORLD_SIZE = 2
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Plan:
     """One way in which a test runs, or the reason why it does not."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import re
 import signal
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from disttest._evidence import stacks, wording
 from disttest._evidence.evidence import Evidence
 from disttest._evidence.finding import Finding
 from disttest._evidence.records import RankRecord, Rules
+from disttest._frozen import frozen
 from disttest._platform import processes
 from disttest._protocol import events
 from disttest._trace.matching import IssuedCall
@@ -25,7 +25,7 @@ _GLOO_ALONE = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Exceptions(Finding):
     """An exception of one class on one line, on one rank or more."""
 

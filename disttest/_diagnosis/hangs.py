@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 from disttest import errors
@@ -15,6 +14,7 @@ from disttest._evidence.finding import Finding
 from disttest._evidence.records import Deadlocked, Halt, Interrupted, RankRecord
 from disttest._evidence.rows import Row
 from disttest._evidence.waits import Wait
+from disttest._frozen import frozen
 from disttest._protocol.events import Activity, Origin, ThreadView
 from disttest._trace.calls import Family
 from disttest._trace.matching import IssuedCall
@@ -28,7 +28,7 @@ _ADVICE_BY_FAMILY = {
 _ADVICE_BY_FAMILY[Family.RECV] = _ADVICE_BY_FAMILY[Family.SEND]
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Hang(Finding):
     """A wait for ranks that did not get to the end of the step."""
 
@@ -42,14 +42,14 @@ class Timeout(Hang):
     """A hang that lasted until the step's deadline."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Interruption(Hang):
     """A signal that ended the step, and with it the run."""
 
     reason: str
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class LateArrival(Finding):
     """A rank's absence from a call when that call's own timeout hit the others."""
 

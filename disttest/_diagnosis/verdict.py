@@ -10,6 +10,7 @@ from disttest._diagnosis import failures, hangs
 from disttest._evidence.finding import Finding
 from disttest._evidence.records import RankRecord, Rules
 from disttest._evidence.rows import Row
+from disttest._frozen import frozen
 from disttest._protocol.events import Health
 from disttest._trace.matching import Matching
 
@@ -22,7 +23,7 @@ class Outcome(enum.Enum):
     FAILED = enum.auto()
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Verdict:
     """The outcome of one step, with its causes and all that they were found in."""
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+from disttest._frozen import frozen
 from disttest._trace.calls import Call, Group, Site
 
 UNKNOWN_VALUE = "UnknownValue"
@@ -18,14 +18,14 @@ VARIABLES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class InferredShapes:
     """What DTensor has worked out on one rank, and need not on the others."""
 
     pickled: bytes
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class ForkServerSettings:
     """The settings of a process that forks the ranks of a dry run, one at a time."""
 
@@ -40,7 +40,7 @@ class ForkServerSettings:
         return server(startup, self, config).leave  # type: ignore[no-any-return]
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class ForkServerReady:
     """A fork server's word that it can take an order. One that must not share exits instead."""
 
@@ -62,7 +62,7 @@ class NewGroup(NamedTuple):
     """How many default groups there had been by then."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Trace:
     """All the calls of one rank. What is pickled need be read only if no other rank has sent it."""
 
@@ -95,7 +95,7 @@ class Limitation(enum.Enum):
     """A default group that numbers the ranks as the launcher does."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Undecided:
     """The point beyond which nothing can be told of a rank."""
 

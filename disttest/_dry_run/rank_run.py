@@ -12,6 +12,7 @@ from disttest._diagnosis.verdict import Outcome, Verdict
 from disttest._dry_run.fork_client import LoneRank
 from disttest._dry_run.messages import UNKNOWN_VALUE, InferredShapes, Limitation, Trace, Undecided
 from disttest._evidence.records import Halt, Interrupted, RankRecord, Rules, TimedOut
+from disttest._frozen import frozen
 from disttest._gang.gang import END_TIMEOUT_IF_INTERRUPTED, LEAST_END_TIMEOUT, LEAST_START_TIMEOUT
 from disttest._gang.step import TEARDOWN_LIMIT, Stage, Step, StepContext
 from disttest._protocol import commands, events
@@ -24,7 +25,7 @@ _NOT_RAISED = re.compile(r"DID NOT RAISE|.* not raised( by \w+)?$")
 _ABSENCES = {"FileNotFoundError": Limitation.FILE, "ConnectionRefusedError": Limitation.STORE}
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class RankPlan:
     """What each rank is told to do."""
 

@@ -10,6 +10,7 @@ from disttest import errors
 from disttest._evidence import wording
 from disttest._evidence.records import Rules
 from disttest._evidence.rows import Row
+from disttest._frozen import frozen
 from disttest._protocol.events import SerializedReport
 from disttest._trace.calls import Site
 from disttest._trace.matching import MatchedCalls
@@ -19,7 +20,7 @@ WARNING = "CollectiveWarning"
 _LONGEST_SUMMARY = 500
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Finding:
     """One thing that is wrong with a step, with the ranks and the line to blame."""
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from disttest._config.process_context import SKEW_SECONDS
+from disttest._frozen import frozen
 from disttest._protocol import events
 from disttest._protocol.events import FaultKind, Origin
 from disttest._protocol.places import Node
@@ -16,7 +17,7 @@ from disttest._trace.matching import Aspect
 from disttest._trace.order import Event
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Death:
     """The end of a rank's process, where the controller did not bring it about."""
 
@@ -128,19 +129,19 @@ class RankRecord:
         return (self.finished.exit_code or None) if self.finished else None
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Deadlocked:
     """The halt of ranks that can never go on, or that disagree on a call."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class TimedOut:
     """The halt at the step's deadline."""
 
     seconds: float
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Interrupted:
     """The halt on a signal."""
 
@@ -151,7 +152,7 @@ Halt = Deadlocked | TimedOut | Interrupted
 """Why the controller ended a step before every rank had done it."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Rules:
     """The rules by which one step is watched and judged."""
 

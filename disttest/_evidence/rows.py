@@ -11,6 +11,7 @@ from disttest._evidence import stacks
 from disttest._evidence.branches import conditions_around
 from disttest._evidence.records import RankRecord
 from disttest._evidence.waits import Wait
+from disttest._frozen import frozen
 from disttest._platform import frames
 from disttest._protocol.events import Activity
 from disttest._trace.calls import Call, Chain, Site
@@ -42,7 +43,7 @@ class Status(enum.Enum):
     FROZEN_BY_TEST = enum.auto()
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Row:
     """A set of ranks that did the same thing in the same place."""
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 
 from disttest import _backends
 from disttest._evidence.records import RankRecord, Rules
+from disttest._frozen import frozen
 from disttest._protocol.events import LEAST_STALL, Activity, ProbeReply, ThreadView
 from disttest._trace import streams
 from disttest._trace.calls import NEW_GROUP_QUEUE, Call, Family
@@ -16,7 +16,7 @@ from disttest._trace.matching import Aspect, IssuedCall, MatchedCalls, Matching
 _STALL_THAT_PROVES_THE_WORST = 8.0
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Wait:
     """One thread's wait for other ranks."""
 

@@ -12,6 +12,7 @@ from typing import Protocol
 from disttest import _backends, _checks
 from disttest._diagnosis.verdict import Verdict
 from disttest._evidence.records import Halt, Rules
+from disttest._frozen import frozen
 from disttest._gang.held_store import HeldStore
 from disttest._gang.local_ranks import HostRanks
 from disttest._gang.member import Member
@@ -50,7 +51,7 @@ class StartedJobs(Protocol):
     def close(self) -> None: ...
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class GangSettings:
     """What a gang is told beside its spec."""
 

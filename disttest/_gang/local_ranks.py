@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from disttest._config import environment, process_context
+from disttest._frozen import frozen
 from disttest._gang.member import ForkedMember, Member
 from disttest._gang.spec import GangSpec
 from disttest._gang.zygotes import Zygotes
@@ -22,7 +23,7 @@ from disttest._protocol.places import Place, ranks_by_node
 from disttest._zygote.client import Zygote
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class RankOrders:
     """What a host needs to know to fork its part of a gang."""
 

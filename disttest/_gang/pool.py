@@ -14,6 +14,7 @@ from typing import Protocol
 
 import pytest
 
+from disttest._config import absl_flags
 from disttest._config.environment import LOOPBACK
 from disttest._config.options import Options
 from disttest._diagnosis.verdict import Verdict
@@ -58,7 +59,6 @@ class OtherHosts(Protocol):
 
 
 CLUSTER = pytest.StashKey[OtherHosts]()
-ABSL_FLAGS = pytest.StashKey[tuple[str, ...]]()
 
 
 class Pool:
@@ -123,7 +123,7 @@ class Pool:
             store=(store.address, store.port) if store else None,
             seed=self._options.seed,
             seed_per_rank=self._options.seed_per_rank is not False,
-            absl_flags=self._config.stash.get(ABSL_FLAGS, ()),
+            absl_flags=self._config.stash.get(absl_flags.GIVEN, ()),
             coverage=rank_coverage.current_options(),
             pytest_options={
                 name: value

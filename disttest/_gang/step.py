@@ -6,7 +6,6 @@ RUNNING ──────────┬─────────────
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import signal
 from collections.abc import Callable, Iterable, Sequence
@@ -26,6 +25,7 @@ from disttest._evidence.records import (
     TimedOut,
 )
 from disttest._evidence.waits import Waits
+from disttest._frozen import frozen
 from disttest._gang.deadlock_detector import PROBE_INTERVAL, DeadlockDetector, Notify
 from disttest._gang.member import Member
 from disttest._gang.step_records import StepRecords
@@ -71,7 +71,7 @@ class Terminal(Protocol):
     def release(self, member: Member) -> None: ...
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class StepContext:
     """All that a step knows of the world beyond its gang."""
 

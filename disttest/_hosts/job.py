@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from disttest._config.environment import LOOPBACK
+from disttest._frozen import frozen
 from disttest._hosts import network
 
 KEY_VARIABLE = "DISTTEST_JOB_KEY"
@@ -30,7 +31,7 @@ class JobError(Exception):
     """The reason why this process cannot take part in a job, with the remedy."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Job:
     """One process's view of the job."""
 

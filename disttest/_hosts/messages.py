@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from disttest._frozen import frozen
 from disttest._protocol.imports import LibraryImport
 
 
@@ -29,7 +29,7 @@ class Exit(NamedTuple):
     message: str | None = None
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Done:
     """The answer to a request."""
 
@@ -39,14 +39,14 @@ class Done:
     shared_gpu_note: str | None = None
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class UseCpus:
     """The order to run on the CPUs of all of the host's processes."""
 
     cpus: frozenset[int]
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class CompareFiles:
     """The request to check that a host has the same files, below its own `root`."""
 
@@ -54,7 +54,7 @@ class CompareFiles:
     digests: Mapping[Path, str]
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class FindFile:
     """The request to look for a file that the first host has just made."""
 
@@ -62,7 +62,7 @@ class FindFile:
     seconds: float
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class ForkRanks:
     """The request to fork a host's part of a gang."""
 
@@ -72,12 +72,12 @@ class ForkRanks:
     """Both are those that the first host's zygote has."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class EndRanks:
     """The request to leave nothing of the gang."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class ToRank:
     """A command for a rank's main thread, or for its monitor."""
 
@@ -86,7 +86,7 @@ class ToRank:
     is_probe: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class SignalRank:
     """The order to signal a rank."""
 
@@ -94,7 +94,7 @@ class SignalRank:
     number: int
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class RankUpdate:
     """What has become of a rank since the last news. The rest is at least as new as the events."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import os
 import shlex
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from disttest._config import process_context
 from disttest._config.bazel import BazelEnvironment
 from disttest._config.options import OPTIONS, PLUGIN_PREFIX, BadArgument
 from disttest._config.program import Program
+from disttest._frozen import frozen
 
 _RUN = "run"
 _ADDOPTS_VARIABLE = "PYTEST_ADDOPTS"
@@ -20,7 +20,7 @@ _COMMAND_LINE_ONLY = ("watch", "join-job")
 _CUMULATIVE = ("allow", "preload")
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Arguments:
     """The command line, translated."""
 

@@ -16,7 +16,6 @@ from disttest import _plugin
 from disttest._config import absl_flags, process_context
 from disttest._config.options import likely_meant
 from disttest._gang.interrupts import INTERRUPTS
-from disttest._gang.pool import ABSL_FLAGS
 from disttest._launcher import guard
 
 pytest_plugins = ["disttest._launcher.addopts", "disttest._launcher.file_names"]
@@ -61,14 +60,14 @@ def pytest_load_initial_conftests(
                     f"{flag}, write {flag}={following}"
                 )
         args[:] = [arg for arg in args if arg not in flags]
-        early_config.stash[ABSL_FLAGS] = flags
+        early_config.stash[absl_flags.GIVEN] = flags
     return result
 
 
 def pytest_collection_modifyitems(session: pytest.Session, config: pytest.Config) -> None:
     if session.testsfailed or config.pluginmanager.has_plugin(process_context.RANK_PLUGIN):
         return
-    unknown = list(config.stash.get(ABSL_FLAGS, ()))
+    unknown = list(config.stash.get(absl_flags.GIVEN, ()))
     if "absl.flags" in sys.modules:
         from absl import flags
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from disttest._frozen import frozen
 from disttest._torch.gloo import premul_factor
 from disttest._trace.calls import Call, Family
 
@@ -20,7 +20,7 @@ _PLAIN_OPS = ("SUM", "PRODUCT", "MIN", "MAX")
 _PLAIN_DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64")
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Staged:
     """A call that gloo runs on copies."""
 

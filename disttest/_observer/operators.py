@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import operator
 from collections.abc import Hashable, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from disttest import _backends
+from disttest._frozen import frozen
 from disttest._observer import layouts
 from disttest._torch import dispatcher
 from disttest._trace.calls import Call, Family, Group, Layout, Splits
@@ -19,7 +19,7 @@ _SCALARS = ("root_rank", "dst", "src", "tag", "async_op", "timeout")
 _SPLITS = ("output_split_sizes", "input_split_sizes")
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class _Meaning:
     """What an operator does, and which of its arguments tell about it."""
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from disttest._frozen import frozen
 from disttest._platform import shards
 from disttest._record.matching import paths_to
 from disttest._record.round_off import Difference, RoundOff
@@ -45,7 +46,7 @@ class Compared(NamedTuple):
     ranks: tuple[int, ...]
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Mismatch:
     """The first thing that differs."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import shutil
 import stat
@@ -11,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from disttest._config.bazel import BazelEnvironment
+from disttest._frozen import frozen
 from disttest._platform import infrastructure, run_marks
 
 # A Unix socket's path holds 107 bytes, and multiprocessing adds 32 to the temporary folder's.
@@ -19,7 +19,7 @@ _LINK_FOLDERS = ("/tmp", "/dev/shm")
 _PREFIX = "disttest-"
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Scratch:
     """A run's temporary folder."""
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import signal
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from disttest._frozen import frozen
 from disttest._protocol.imports import HolderSpec
 from disttest._protocol.places import Place
 
@@ -16,7 +16,7 @@ STACK_SIGNAL = signal.SIGRTMIN + 7
 """Makes a rank write the stacks of its threads to its stack file, and die."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class RankFiles:
     """The files that the controller and one rank share."""
 
@@ -31,7 +31,7 @@ class RankFiles:
         return self.folder / "stack"
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Fork:
     """The zygote's order for a rank. Its two channels and its journal come as descriptors."""
 
@@ -60,7 +60,7 @@ class Fork:
     reports_imports: bool = True
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Signal:
     """The zygote's order to signal a rank. It alone knows that the id has not been reused."""
 
@@ -68,17 +68,17 @@ class Signal:
     number: int
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Sweep:
     """The zygote's order to end every rank and all their descendants."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Lend:
     """The zygote's order to serve another channel until that closes. It comes as a descriptor."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Start:
     """The first step of a rank: take its device and join its group."""
 
@@ -101,7 +101,7 @@ class Start:
     """Takes the pytest config, in the process that runs single_process tests."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Collect:
     """The step that imports a test file and lists its tests."""
 
@@ -123,7 +123,7 @@ TestContext = Callable[[int], AbstractContextManager[object]]
 """Takes a rank's number, and gives a context manager for that rank to run a test in."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class RunTest:
     """The step that runs one test, with the set-up and teardown of its fixtures."""
 
@@ -143,7 +143,7 @@ def nodes_folder_name(tmp_path: Path) -> str:
     return f"{tmp_path.name}-nodes"
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class RunTorchCase:
     """The step that runs a test of torch's MultiProcessTestCase or MultiProcContinuousTest."""
 
@@ -156,22 +156,22 @@ class RunTorchCase:
     check_collectives: bool
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Proceed:
     """Leave for a rank that has failed to tear down, now that its peers are out of the way."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class GrantTerminal:
     """The loan of the terminal to a debugger. Its input and output come as descriptors."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class TearDown:
     """The step that finishes the fixtures that are still set up."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Quit:
     """The last step: join the threads, run the exit handlers and exit."""
 
@@ -179,13 +179,13 @@ class Quit:
     """Not in a broken gang, where that may wait for calls that never end."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Probe:
     """The question, on the probe channel, of what a rank's threads are doing."""
 
     number: int
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Cancel:
     """The order, on the probe channel, to leave a test that has failed on another rank."""

@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from disttest._frozen import frozen
 from disttest._protocol.commands import NodeKey
 from disttest._protocol.imports import Imports
 from disttest._trace.calls import Call, Chain, Site
@@ -22,21 +23,21 @@ SUBTEST_CONTEXT = "_subtest.context"
 """The key that pytest gives the report of a subtest."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Forked:
     """The zygote's answer to Fork."""
 
     pid: int
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Refused:
     """The zygote's word that it cannot go on."""
 
     reason: str
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Exited:
     """The zygote's word that a rank's process has ended."""
 
@@ -45,19 +46,19 @@ class Exited:
     """Negative for a signal."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Lost:
     """The controller's own word, in place of Exited, that a rank's host is gone."""
 
     reason: str
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Swept:
     """The zygote's answer to Sweep."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Described:
     """What a number in the journal stands for. It is sent before the number is first used."""
 
@@ -65,12 +66,12 @@ class Described:
     call: Call
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Failing:
     """The first word of an exception, sent ahead of Raised, whose traceback takes a while."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class UnseededDraws:
     """A rank's word that the test has drawn numbers from a seed that no other rank has."""
 
@@ -86,7 +87,7 @@ class Origin(enum.Enum):
     """Such a call, because another rank had gone or given up."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Raised:
     """An exception that fails the step on this rank."""
 
@@ -118,7 +119,7 @@ class Raised:
         return self.origin is Origin.LOST_PEER
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Skipped:
     """A skip of the step on this rank."""
 
@@ -127,7 +128,7 @@ class Skipped:
     position: int
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class ExpectsFailure:
     """The test's xfail mark, sent early because a crash may follow."""
 
@@ -154,14 +155,14 @@ class Fault(NamedTuple):
     site: Site | None
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class FaultPlanned:
     """Word that this rank has made the call that plans a fault, for itself or another."""
 
     fault: Fault
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class FaultFired:
     """Word that a fault is about to strike this rank."""
 
@@ -200,7 +201,7 @@ class Observed:
     """The base of the events that are for checks. The controller keeps each in its record."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Raced(Observed):
     """A use of a buffer that belongs to a call in flight."""
 
@@ -213,17 +214,17 @@ class Raced(Observed):
     is_output: bool
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class WantsTerminal:
     """A debugger's request for the terminal."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class ReleasedTerminal:
     """Word that the debugger has left its prompt."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Unwinding:
     """The answer to Cancel: the rank has left its test, and is tearing it down."""
 
@@ -247,7 +248,7 @@ class Activity(enum.Enum):
     """The test is over, but for the work on its GPU."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class ThreadView:
     """One thread of a rank, as a probe found it."""
 
@@ -269,7 +270,7 @@ class ThreadView:
     """The seconds for which it has been in one native call. Measured only beside NCCL."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class ProbeReply:
     """The answer to a Probe."""
 
@@ -319,7 +320,7 @@ class Health(enum.IntEnum):
     """Its collectives cannot be expected to work."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Finished:
     """A rank's word that it has done the step. Nothing passes without one from each rank."""
 

@@ -6,10 +6,12 @@ import dataclasses
 import os
 from collections.abc import Mapping
 
+from disttest._frozen import frozen
+
 IN_RANKS_VARIABLE = "DISTTEST_IMPORT_IN_RANKS"
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class TorchImport:
     """The zygote's order to load parts of torch for later ranks. They meet any failure."""
 
@@ -17,7 +19,7 @@ class TorchImport:
     variables: Mapping[str, str]
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class LibraryImport:
     """An import of an installed module by the user's code, and the order to repeat it."""
 
@@ -38,7 +40,7 @@ class LibraryImport:
         return f"{self.module}.".startswith(f"{module}.")
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class HolderSpec:
     """All that a holder is made from: whose it is, and what it imports."""
 
@@ -55,7 +57,7 @@ class HolderSpec:
     """The modules that it must not load, with reasons that go on from their names."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Hold:
     """The zygote's order to get a holder ready."""
 
@@ -64,7 +66,7 @@ class Hold:
     """If not, more libraries may follow, so a holder that has more already is kept."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Imports:
     """What a rank has imported in one step."""
 

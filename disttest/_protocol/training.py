@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from disttest._frozen import frozen
 from disttest._protocol.events import Observed
 from disttest._trace.calls import Site
 
@@ -49,7 +49,7 @@ class Replica(NamedTuple):
     """False if it required no gradient, or was not there, when DDP wrapped the model."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class ModelEnded(Observed):
     """A model's replicas, when it was dropped or the test ended."""
 
@@ -72,7 +72,7 @@ class ModelEnded(Observed):
     """The line of a forward pass that did not go through DDP."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Fed(Observed):
     """The first batches of one pass over a DataLoader, and what the model got of them."""
 
@@ -89,7 +89,7 @@ class Fed(Observed):
     """The model got tensors of the batches' size, and so no slice of them."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class RepeatedShuffle(Observed):
     """A pass over a shuffling DistributedSampler, in the order of the pass before."""
 
@@ -97,7 +97,7 @@ class RepeatedShuffle(Observed):
     epoch: int
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class CountedPadding(Observed):
     """A reduction of what came of a pass that was not trained on, and whose sampler pads."""
 
@@ -108,7 +108,7 @@ class CountedPadding(Observed):
     reduced_at: Site | None
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class NoBackward(Observed):
     """A batch or a forward pass that the rank left behind without a backward pass."""
 

@@ -12,15 +12,21 @@ from typing import Any
 
 from disttest._platform import frames
 
+_FINALIZERS: Any = weakref.finalize
+
 
 def drop_inherited_exit_handlers() -> None:
     """They are the launcher's. Those that Python registers only once are set up to work again."""
     atexit._clear()
     atexit.register(logging.shutdown)
-    finalizers: Any = weakref.finalize
-    for info in list(finalizers._registry.values()):
+    drop_finalizers()
+    _FINALIZERS._registered_with_atexit = False
+
+
+def drop_finalizers() -> None:
+    """Keeps the `weakref.finalize` objects that exist by now from being called at exit."""
+    for info in list(_FINALIZERS._registry.values()):
         info.atexit = False
-    finalizers._registered_with_atexit = False
 
 
 def run_exit_handlers() -> None:

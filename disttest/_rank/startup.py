@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
-
+from disttest._frozen import frozen
 from disttest._protocol import commands
 from disttest._protocol.channel import Channel
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class RankStartup:
     """What a newly forked rank knows."""
 

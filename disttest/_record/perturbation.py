@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable
 
 import numpy
 import torch
 
+from disttest._frozen import frozen
 from disttest._platform import tensors
 from disttest._record.pieces import epsilon_of
 from disttest._torch import training
@@ -16,7 +16,7 @@ from disttest._torch import training
 _ONE_UNIT = 0.74
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Perturbation:
     """How to move each weight."""
 

@@ -9,6 +9,7 @@ import pickle
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from disttest._frozen import frozen
 from disttest._record.entries import Draw, End, Piece, Problem, RankStep, Tracked
 
 _UNFINISHED = Problem(
@@ -29,7 +30,7 @@ class RankLog:
     end: End | None = None
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Record:
     """The entries of all ranks in one run of a test."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import math
@@ -21,6 +20,7 @@ import torch
 from torch.nn.modules import module as all_modules
 from torch.optim import Optimizer
 
+from disttest._frozen import frozen
 from disttest._observer.interceptors import Invocation
 from disttest._observer.training import hooks
 from disttest._observer.training.listener import Listener, current_site, parameters_of
@@ -57,7 +57,7 @@ class RecordTooLarge(BaseException):
     """The end of a test whose record has passed a limit. No `except Exception` catches it."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Request:
     """The order to record a test. In each rank it is the context in which the test runs."""
 

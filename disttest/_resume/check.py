@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from collections.abc import Hashable, Sequence
 from time import monotonic  # By name, or an ordinary test's mock would get the call.
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 from disttest._diagnosis import hangs
 from disttest._diagnosis.verdict import Verdict
+from disttest._frozen import frozen
 from disttest._record.entries import Problem
 from disttest._record.runs import Run, Stopped, Unjudged
 from disttest._resume import crash_points
@@ -44,7 +44,7 @@ class Trial(NamedTuple):
     outcome: Outcome
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Exploration:
     """All that a check has tried."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import pickle
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from torch.optim import Optimizer
 
+from disttest._frozen import frozen
 from disttest._observer.files import log
 from disttest._observer.training import hooks
 from disttest._observer.training.listener import Listener, parameters_of
@@ -25,7 +25,7 @@ from disttest._resume.wrappers import Wrappers
 from disttest._resume.writer import Writer
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class KeepChanges:
     """The order to keep the changes to a folder. It comes after that of a record."""
 
@@ -50,7 +50,7 @@ class _LastSave(Listener):
         self._threads.wait_until_idle()
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class KeepTensors:
     """The order to keep what a record lacks: the untrained tensors, and the weights at the end.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import os
@@ -10,6 +9,7 @@ import random
 import re
 from collections.abc import Hashable, Iterator
 
+from disttest._frozen import frozen
 from disttest._resume.changes import OUTSIDE, Kind
 from disttest._resume.cuts import Cut, Cuts, Move
 from disttest._resume.folders import FolderState
@@ -31,7 +31,7 @@ _VERBS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class CrashPoint:
     """One moment at which the job could be killed."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from disttest._frozen import frozen
 from disttest._platform import frames
 from disttest._torch import hooks, source_files
 from disttest._torch.hook import Hook, hide_from_compiler
@@ -26,7 +26,7 @@ _OVERLOAD: Any = type(torch.ops.aten.add_.Tensor)
 _libraries: list[object] = []  # A library takes its kernels with it when it is collected.
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Operator:
     """An operator of the dispatcher, through which calls from Python and C++ both pass."""
 

@@ -7,6 +7,7 @@ import enum
 from typing import NamedTuple
 
 from disttest import _backends
+from disttest._frozen import frozen
 
 # The calls of new_group must come in one order on all ranks, as if on a group of this name.
 NEW_GROUP_QUEUE = "new_group"
@@ -127,7 +128,7 @@ class ShardedModule(NamedTuple):
         return is_elsewhere and self.in_test != other.in_test
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Call:
     """One rank's part in an operation. Ranks are numbered as in the default group."""
 
@@ -159,7 +160,7 @@ class Call:
     """torch's C++ issued it and waits for it, as in DDP, so an error of it passes unseen."""
     is_functional: bool = False
     """It is waited for when its result is first used, which is not seen either."""
-    variant: _backends.NcclVariant = _backends.NcclVariant()  # noqa: RUF009
+    variant: _backends.NcclVariant = _backends.NcclVariant()
     """That of the group, if it is on NCCL."""
     is_split: bool = False
     """It makes a group by splitting another, which on NCCL needs every member of that."""

@@ -5,7 +5,6 @@ It has the rank's variables and hash seed, and entropy of its own, as a process 
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import random
 import sys
@@ -16,6 +15,7 @@ import numpy.random
 import torch
 
 from disttest._config import environment
+from disttest._frozen import frozen
 from disttest._platform import processes
 from disttest._platform.imports.inherited import INHERITED
 from disttest._platform.imports.log import ImportLog
@@ -26,7 +26,7 @@ from disttest._zygote import imports
 from disttest._zygote.recorder import ImportRecorder
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Load:
     """The order to import."""
 
@@ -35,7 +35,7 @@ class Load:
     refused: Mapping[str, str]
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Loading:
     """A holder's word before each import, so that a crash or a hang can be put down to it."""
 
@@ -43,12 +43,12 @@ class Loading:
     """The whole package, if none of that is loaded yet."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Ready:
     """A holder's word that it has obeyed its last order to import."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class NotForkable:
     """A holder's last word, if an import has made it unfit to fork."""
 
@@ -57,7 +57,7 @@ class NotForkable:
     """Other libraries' modules that the import had loaded by then."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Child:
     """The order to fork. Its descriptors come with it, and the answer is the child's id."""
 

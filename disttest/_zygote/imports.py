@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import gc
 import importlib
 import inspect
@@ -54,12 +56,14 @@ def without_collections() -> Iterator[None]:
 
 def import_harness() -> None:
     environment.prepare_for_torch()
-    with without_collections(), _modules_of_frames_by_name():
+    with without_collections(), _modules_of_frames_by_name(), _methods_compiled_once():
         for name in _NEEDED_BY_EVERY_RANK:
             importlib.import_module(name)
 
+        from disttest._rank import ending
         from disttest._torch import dispatcher, hooks
 
+        ending.drop_finalizers()  # They are torch's, and only take its operators out again.
         hooks.try_all()  # torch caches the lookups.
         dispatcher.group_operators()
 
@@ -79,6 +83,17 @@ def _modules_of_frames_by_name() -> Iterator[None]:
         yield
     finally:
         vars(inspect)["getmodule"] = original
+
+
+@contextlib.contextmanager
+def _methods_compiled_once() -> Iterator[None]:
+    """torch makes the same two dataclasses for each of a hundred operators."""
+    compiled = functools.cache(lambda text: compile(text, "<string>", "exec", dont_inherit=True))
+    vars(dataclasses)["exec"] = lambda text, *names: exec(compiled(text), *names)
+    try:
+        yield
+    finally:
+        del vars(dataclasses)["exec"]
 
 
 @contextlib.contextmanager

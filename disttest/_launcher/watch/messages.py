@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import signal
 from pathlib import Path
 
+from disttest._frozen import frozen
 from disttest._platform.scratch import Scratch
 from disttest._protocol.imports import ImportPlan
 
@@ -13,7 +13,7 @@ START_OVER_SIGNAL = signal.SIGRTMIN + 8
 """Makes a controller stop, and print no verdict."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Started:
     """The server's word that it is ready for runs."""
 
@@ -24,7 +24,7 @@ class Started:
     """pytest's rootdir."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Run:
     """The order to fork a controller. Its channel to the supervisor comes as a descriptor."""
 
@@ -33,21 +33,21 @@ class Run:
     plan: ImportPlan
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class SendSignal:
     """The order to send a signal to the controller."""
 
     number: int
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Ended:
     """The server's word that no process of the run is left."""
 
     exit_code: int
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class CaseOutcome:
     """A controller's word on one test."""
 
@@ -55,7 +55,7 @@ class CaseOutcome:
     has_failed: bool
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class RunResult:
     """A controller's last word."""
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import shutil
 import socket
 from collections.abc import Sequence
 
+from disttest._frozen import frozen
 from disttest._protocol.places import Place
 
 SHARING_VARIABLE = "DISTTEST_SHARES_GPU"
@@ -20,7 +20,7 @@ OWN_CHOICE_NOTE = (
 _SMALL_SHARED_MEMORY = 256 * 2**20
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Placement:
     """The device of each rank on one host."""
 
