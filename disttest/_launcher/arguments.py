@@ -27,8 +27,8 @@ class Arguments:
     for_pytest: list[str]
     preload: list[str]
     watch: bool
-    program: Program | None = None
-    has_options: bool = True
+    program: Program | None
+    has_options: bool
     """Whether the user gave disttest anything but the program."""
 
 

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import NoReturn, Protocol
 
@@ -141,6 +141,15 @@ class RankSession:
         self._finish(events.Finished(), is_testing=False)
         if isinstance(command := self._link.receive(), commands.Quit):
             self._quit, self._has_failed_to_start = command, True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_main(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        except pytest.UsageError as error:  # pytest does not count it as an internal error.
+            if not self._has_started:
+                self.failed_to_start(error)
+            raise
 
     def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         # Not pytest.xfail() and its like, with which tests that never ran would be excused.

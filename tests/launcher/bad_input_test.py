@@ -118,6 +118,7 @@ def test_ranks_that_die_at_start_up_fail_every_test(tmp_path):
     [
         ("gloo", "if True", "int('')", "rank 1: ValueError at conftest.py:3"),
         ("dry_run", "def pytest_configure()", "int('')", "rank 1: ValueError at conftest.py:3"),
+        ("gloo", "def pytest_configure()", "raise pytest.UsageError", "rank 1: UsageError at conf"),
         ("dry_run", "def pytest_configure()", "pytest.xfail()", "rank 1: ProcessFailure"),
     ],
 )
