@@ -7,6 +7,7 @@ RUNNING ──────────┬─────────────
 from __future__ import annotations
 
 import enum
+import math
 import signal
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
@@ -109,6 +110,7 @@ class Step:
         """The step's own time, which stands still under a debugger and under Ctrl-Z."""
         self._stage_began = 0.0
         self._next_probe = 0.0
+        self._patience_for_killed = -math.inf
         self._cancelled: list[RankRecord] = []
 
     @property
@@ -274,8 +276,10 @@ class Step:
                 record.hung_in_teardown = not is_deaf
                 step_records.killed.add(record.rank)
                 self._signal([record], signal.SIGKILL)
+                self._patience_for_killed = spent + TEARDOWN_LIMIT
         if not (unfinished := self._unfinished_survivors()):
-            return Stage.DONE
+            # Or the next step would take a death of our own making for news.
+            return Stage.DONE if self._killed_are_gone(self._patience_for_killed) else None
         if spent >= PROBE_INTERVAL and self._now >= self._next_probe:
             self._next_probe = self._now + PROBE_INTERVAL
             step_records.probe(unfinished)

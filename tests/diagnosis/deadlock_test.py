@@ -134,6 +134,12 @@ def test_a_timeout_says_so_where_there_is_no_stack(run):
     assert "Stack of rank 1:\n  none can be had" in run["test_blocks_signals"].text
 
 
+def test_a_rank_that_disttest_has_to_kill_is_not_said_to_have_crashed(run):
+    case = run["test_cannot_be_cancelled"]
+    assert case.first_line.startswith("rank 0: AssertionError")
+    assert "SIGKILL" not in case.text
+
+
 def test_sixteen_ranks_read_like_two():
     run = run_disttest(DEADLOCKS, "--world-size=16", "-k", "one_rank_finishes or all_receive")
     assert [row[0] for row in table(run["test_one_rank_finishes"])] == ["rank 1", "ranks 0, 2-15"]

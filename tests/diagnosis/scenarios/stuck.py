@@ -1,8 +1,9 @@
-"""Hangs that only the timeout can end."""
+"""Ranks that do not heed disttest, and so must be killed."""
 
 import ctypes
 import os
 import signal
+import threading
 
 import pytest
 import torch.distributed as dist
@@ -27,3 +28,11 @@ def test_blocks_signals(world):
         signal.signal(signal.SIGRTMIN + 7, signal.SIG_IGN)
         ctypes.PyDLL(None).sleep(3600)
     dist.barrier()
+
+
+@pytest.mark.distributed(timeout=60)
+def test_cannot_be_cancelled(world):
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    dist.barrier()
+    assert world.rank
+    threading.Event().wait()
