@@ -40,12 +40,17 @@ NOT_SEEN_REMEDY = (
 class Job:
     """One job. Its calls are matched once all its members have joined."""
 
-    def __init__(self, first: mailbox.Join, number: int, rules: Rules, notify: Notify) -> None:
+    def __init__(
+        self, first: mailbox.Join, number: int, rules: Rules, notify: Notify, box: mailbox.Mailbox
+    ) -> None:
         self.first = first
         self.number = number
         self.members: dict[int, AttachedMember] = {}
         self._rules = rules
         self._notify = notify
+        self._box = box
+        self.idle: set[int] = set()
+        """The ids of the members that were last seen to wait for a Pool's task."""
         self._history = CallHistory(first.size, _checks.notable)
         self._watch: tuple[StepRecords, DeadlockDetector] | None = None
         self._completed_at = 0.0
@@ -93,6 +98,8 @@ class Job:
                 self._keep_little(member)
                 continue
             for event in member.events():
+                if isinstance(event, events.ProbeReply):
+                    event = self._with_pool_weighed(member.pid, event)
                 self._watch[0].note(rank, event, now)
 
     def is_stuck(self, now: float) -> bool:
@@ -130,6 +137,9 @@ class Job:
         step_records, detector = self._watch
         detector.read_journals(now - self._completed_at)
         records = [self._copy(record) for record in step_records.records]
+        for record in records if halt else ():
+            if record.reply and record.reply.task_error:
+                record.raised = [*record.raised, record.reply.task_error]
         _excuse_launchers_signals(records)
         rules = self._rules
         if halt is None and not settling.is_in_trouble(records, self._rules):
@@ -154,6 +164,19 @@ class Job:
     def close(self) -> None:
         for member in self.members.values():
             member.close()
+
+    def _with_pool_weighed(self, pid: int, reply: events.ProbeReply) -> events.ProbeReply:
+        """An idle worker counts as running, unless its peers have all the pool's open tasks."""
+        if reply.main.activity is not events.Activity.WAITS_FOR_TASK:
+            self.idle.discard(pid)
+            return reply
+        self.idle.add(pid)
+        busy = {each.pid for each in self.members.values() if each.is_alive} - self.idle
+        for wait in self._box.pool_waits():
+            is_lasting = pid in wait.workers and wait.timeout >= events.SHORT_TIMEOUT
+            if is_lasting and wait.open_tasks <= len(busy & wait.workers):
+                return reply
+        return dataclasses.replace(reply, main=events.ThreadView(), task_error=None)
 
     def _copy(self, record: RankRecord) -> RankRecord:
         member, reply = self.members[record.rank], record.reply

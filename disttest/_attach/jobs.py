@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from time import monotonic
 
@@ -93,7 +93,10 @@ class Jobs:
 
     def end_stuck(self) -> None:
         """Not before their launcher is out of the way, or it would report their deaths."""
-        self._signal(self._stuck, signal.SIGKILL)
+        # An idle worker has its pool's lock, without which the test could not close the pool.
+        self._signal(
+            self._stuck, signal.SIGKILL, spared={pid for job in self._stuck for pid in job.idle}
+        )
         while self._stuck:
             self._stuck.pop().close()
 
@@ -161,7 +164,7 @@ class Jobs:
     def _job_for(self, join: mailbox.Join) -> Job:
         job = next((each for each in self.running if each.has_room_for(join)), None)
         if job is None:
-            job = Job(join, self.results.note_start(join), self._rules, self._notify)
+            job = Job(join, self.results.note_start(join), self._rules, self._notify, self.mailbox)
             self.running.append(job)
         return job
 
@@ -190,10 +193,11 @@ class Jobs:
             descriptors.readable(self.filenos(), left)
             self._read()
 
-    def _signal(self, jobs: list[Job], *numbers: int) -> None:
+    def _signal(self, jobs: list[Job], *numbers: int, spared: Collection[int] = ()) -> None:
         for number in numbers:
             for member in (member for job in jobs for member in job.members.values()):
-                if member.join.stack is not None:  # A test's own process is its gang's to end.
+                # A test's own process is its gang's to end.
+                if member.join.stack is not None and member.pid not in spared:
                     member.signal(number)
 
 

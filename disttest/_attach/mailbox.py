@@ -93,6 +93,15 @@ class Exiting(NamedTuple):
     site: Site | None
 
 
+class PoolWait(NamedTuple):
+    """A process's word that its main thread waits for a result of a multiprocessing Pool."""
+
+    workers: frozenset[int]
+    open_tasks: float
+    """Those of the whole pool that have no result yet."""
+    timeout: float
+
+
 class Mailbox(NamedTuple):
     """The folder, which only this user can enter."""
 
@@ -132,6 +141,21 @@ class Mailbox(NamedTuple):
 
     def was_exit_code_read(self, pid: int) -> bool:
         return (self.folder / f"read-{pid}").exists()
+
+    def note_pool_wait(self, wait: PoolWait | None) -> None:
+        """None when the wait is over."""
+        path, new = (self.folder / f"{name}-{os.getpid()}" for name in ("pool", "new-pool"))
+        with contextlib.suppress(OSError):
+            if wait is None:
+                path.unlink()
+            else:
+                new.write_bytes(pickle.dumps(wait))
+                new.replace(path)
+
+    def pool_waits(self) -> Iterator[PoolWait]:
+        for path in self.folder.glob("pool-*"):
+            with contextlib.suppress(FileNotFoundError):
+                yield pickle.loads(path.read_bytes())
 
     def add_problem(self, text: str) -> None:
         """For a process that cannot be watched."""

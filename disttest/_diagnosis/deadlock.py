@@ -83,7 +83,7 @@ def _threads_in_play(
     if record.is_at_work:
         if wait := waits.on_streams.get(record.rank):
             yield reply.main, wait
-        elif reply.main.activity not in (Activity.DRAINS_GPU, Activity.WAITS_FOR_THREAD):
+        elif not reply.main.has_returned and reply.main.activity is not Activity.WAITS_FOR_THREAD:
             yield reply.main, waits.of_thread(record.rank, reply.main)
     for thread in reply.others:
         if thread.activity is not Activity.WAITS_FOR_THREAD:

@@ -126,7 +126,7 @@ def _not_waiting(record: RankRecord) -> Row:
         return Row(Status.UNDECIDED)
     if record.skipped:
         return Row(Status.SKIPPED, site=record.skipped.site)
-    if record.finished or has_quit or (main and main.activity is Activity.DRAINS_GPU):
+    if record.finished or has_quit or (main and main.has_returned):
         return Row(Status.FINISHED)
     site = (main.site if main else None) or stacks.site(record.stack)
     if record.stopped_by_signal:

@@ -246,6 +246,8 @@ class Activity(enum.Enum):
     """It waits for all the work on its GPU."""
     DRAINS_GPU = enum.auto()
     """The test is over, but for the work on its GPU."""
+    WAITS_FOR_TASK = enum.auto()
+    """It is an idle worker of a Pool, which has no task for it until its peers have returned."""
 
 
 @frozen
@@ -269,6 +271,11 @@ class ThreadView:
     stalled_for: float = dataclasses.field(default=0.0, compare=False)
     """The seconds for which it has been in one native call. Measured only beside NCCL."""
 
+    @property
+    def has_returned(self) -> bool:
+        """Whether it has left the user's code, though its rank has given no result."""
+        return self.activity in (Activity.DRAINS_GPU, Activity.WAITS_FOR_TASK)
+
 
 @frozen
 class ProbeReply:
@@ -291,6 +298,8 @@ class ProbeReply:
     cpu_seconds: float = dataclasses.field(default=0.0, compare=False)
     wants_cpu: bool = dataclasses.field(default=False, compare=False)
     """Its main thread is not asleep. On a busy machine it may still get little time."""
+    task_error: Raised | None = dataclasses.field(default=None, compare=False)
+    """What ended the last task of a rank that now waits for another."""
     time: float = dataclasses.field(default=0.0, compare=False)
 
     def limit_of(self, call: Call, thread: ThreadView) -> float:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import signal
 import threading
 from collections.abc import Callable
 from types import FrameType
 
+from disttest._platform import frames
 from disttest._platform.ownership import Owner, owner_of
 from disttest._protocol import events
 
@@ -30,10 +32,8 @@ class Cancellation:
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         # The harness must not be cut short. A rank that does not answer is killed.
-        callers = []
-        while frame is not None and owner_of(frame.f_code.co_filename) is not Owner.HARNESS:
-            callers.append(owner_of(frame.f_code.co_filename))
-            frame = frame.f_back
-        if Owner.USER in callers:
+        kept = (each for each in frames.outward(frame) if "__cancellable__" not in each.f_globals)
+        owners = (owner_of(each.f_code.co_filename) for each in kept)
+        if Owner.USER in itertools.takewhile(lambda owner: owner is not Owner.HARNESS, owners):
             self._send(events.Unwinding())
             raise Cancelled("the test has failed on another rank")

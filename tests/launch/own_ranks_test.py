@@ -46,6 +46,8 @@ def line(body):
         ("test_own_process_is_rank_0", "rank 0: Deadlock", "mismatch"),
         ("test_timeout", "rank 1: OperationTimeout", "sleeps"),
         ("test_after_rejoining", "ranks 0-2: BufferRace", "race"),
+        ("test_pool_task[leaves_early]", "rank 1: Deadlock", "leaves_early"),
+        ("test_pool_task[raises]", "rank 1: ValueError", "raises"),
         ("test_pool", "ranks 0-1: BufferRace", "race"),
     ],
 )
@@ -99,6 +101,11 @@ def test_the_report_says_which_job_failed(run):
 def test_a_stuck_test_is_torn_down_and_keeps_its_output(run):
     (log,) = run.folder.glob("disttest-report/*/*-test_fork_mismatch/test.log")
     assert log.read_text().split("\n")[:3] == ["reached the body"] * 2 + ["torn down"]
+
+
+@pytest.mark.parametrize("body", ["leaves_early", "raises"])
+def test_a_stuck_pool_can_be_closed(run, body):
+    assert "Consequences" not in run[f"test_pool_task[{body}]"].text
 
 
 def test_the_page_has_the_ranks_lanes(run):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from disttest._attach import mailbox
-from disttest._attach.rank import children, ray_workers
+from disttest._attach.rank import children, pools, ray_workers
 from disttest._config import process_context
 from disttest._platform.when_imported import when_imported
 from disttest._torch import groups, hooks
@@ -42,6 +42,7 @@ class _Process:
         children.install()
         children.on_error.append(self._note_error)
         children.on_end.append(self.leave)
+        pools.install()
 
     def leave(self, lives_on: bool = False) -> None:
         if self.membership is not None:

@@ -18,7 +18,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from disttest._attach import mailbox
-from disttest._attach.rank import ray_workers
+from disttest._attach.rank import pools, ray_workers
 from disttest._platform import frames, processes
 from disttest._platform.ownership import Owner, is_user, owner_of
 from disttest._protocol import commands, events
@@ -37,6 +37,9 @@ class Endings:
         self._send = send
         self._journal = journal
         self._leave = leave
+        self.task_error: events.Raised | None = None
+        """What the last task raised, in a worker of a Pool. The pool's owner may expect it."""
+        pools.on_result.append(self._note_task)
         self._stack_file: int | None = None
         self._top_level: list[FrameType] = []
         """The frames that the main thread leaves last, outermost first. They hold no locals."""
@@ -78,6 +81,9 @@ class Endings:
             _write_exit_code_to(self._code_file)
             return mailbox.Exiting(self._code_file, frames.site_of(self._top_level[-1]))
         return None
+
+    def _note_task(self, error: BaseException | None) -> None:
+        self.task_error = None if error is None else self._raised(error)
 
     def _install(self, stack_file: int) -> None:
         faulthandler.enable(stack_file)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from disttest import _backends
 from disttest._attach import mailbox
-from disttest._attach.rank import ray_workers
+from disttest._attach.rank import pools, ray_workers
 from disttest._attach.rank.endings import Endings
 from disttest._config.environment import AGENT_STORE_VARIABLE
 from disttest._observer.handles import Handles
@@ -138,6 +138,12 @@ class Membership:
         for stream in (sys.__stdout__, sys.__stderr__):
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 stream.flush()  # type: ignore[union-attr]
+        if pools.is_idle and isinstance(reply, events.ProbeReply):
+            main = events.ThreadView(events.Activity.WAITS_FOR_TASK)
+            others = (events.ThreadView(),) * self.has_threads_in_play
+            reply = dataclasses.replace(
+                reply, main=main, others=others, task_error=self.endings.task_error
+            )
         self.send(reply)
 
     def _obey(self, command: object) -> None:

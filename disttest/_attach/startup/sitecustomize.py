@@ -62,11 +62,11 @@ def _import(name: str) -> Any:
     return importlib.import_module(f"disttest._attach.rank.{name}")
 
 
-def _watch_children() -> None:
+def _install(name: str) -> None:
     import contextlib
 
     with contextlib.suppress(Exception):  # A rank meets the same fault in `_arm`.
-        _import("children").install()
+        _import(name).install()
 
 
 def _arm() -> None:
@@ -93,7 +93,12 @@ def _report_on_joining(dist: Any, problem: str) -> None:
     dist.init_process_group = init_process_group
 
 
-sys.meta_path.insert(0, _Finder({"torch": _arm, "multiprocessing": _watch_children}))
+_STEPS = {
+    "torch": _arm,
+    "multiprocessing": lambda: _install("children"),
+    "multiprocessing.pool": lambda: _install("pools"),
+}
+sys.meta_path.insert(0, _Finder(_STEPS))
 if __name__ == "sitecustomize":
     # The program's own comes next. If it has none, `site` passes over the ImportError.
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
