@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import math
 import threading
-import time
 from collections.abc import Callable
 from multiprocessing import pool
 from typing import Any
@@ -67,20 +66,20 @@ def _put_result(put: Callable[[object], None], message: Any) -> None:
 def _wait_in_slices(
     wait: Callable[[float], None], is_ready: Callable[[], bool], owner: Any, limit: float
 ) -> None:
-    deadline = time.monotonic() + limit
     wait(_SLICE)
     if is_ready():
         return
     from disttest._attach import mailbox
 
-    box = mailbox.find()
+    box, left = mailbox.find(), limit - _SLICE  # Counted, since a test may have stopped the clock.
     try:
-        while not is_ready() and (left := deadline - time.monotonic()) > 0:
+        while not is_ready() and left > 0:
             if box is not None:
                 pids = frozenset(each.pid for each in list(owner._pool))
                 tasks = sum(map(_open_tasks, list(owner._cache.values())))
                 box.note_pool_wait(mailbox.PoolWait(pids, tasks, limit))
             wait(min(left, _SLICE))
+            left -= _SLICE
     finally:
         if box is not None:
             box.note_pool_wait(None)
