@@ -34,6 +34,15 @@ for ending in (SystemExit(77), KeyError("lost")):
     child.join()
     print("skipped" if child.exitcode == 77 else "ran")
 """
+CATCHES_EXIT = f"""
+{JOINS}
+import pickle, sys
+kept = []
+def main():
+    try:
+        sys.exit(2)
+    except SystemExit as error:
+"""
 COUNTS_SIGNALS = """
 import os, signal
 wanted = {signal.SIGINT, signal.SIGUSR1}
@@ -145,6 +154,20 @@ def test_each_way_to_exit_counts_though_the_command_ignores_it(start, end, tmp_p
         code
     )
     assert ("The command exited with 0 all the same" in ended.report) == bool(code)
+
+
+@pytest.mark.parametrize(
+    ("handler", "first_line"),
+    [
+        ("raise SystemExit(0)", ""),
+        ("kept.append((error, pickle.dumps(error)))", ""),  # As pytest.raises keeps it.
+        ("raise", "rank 0: SystemExit at rank.py:7: 2"),
+    ],
+)
+def test_an_exit_counts_unless_it_was_caught(start, end, tmp_path, handler, first_line):
+    (tmp_path / "rank.py").write_text(CATCHES_EXIT + f"        {handler}\nraise SystemExit(main())")
+    ended = end(start("--", sys.executable, "rank.py"))
+    assert (ended.code, ended.report.partition("\n")[0]) == (2 if first_line else 0, first_line)
 
 
 def test_children_that_import_torch_late_are_judged_like_others(start, end, tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import dis
 import faulthandler
+import functools
 import multiprocessing
 import os
 import signal
@@ -45,7 +46,7 @@ class Endings:
         """The frames that the main thread leaves last, outermost first. They hold no locals."""
         self._has_raised = False
         self._exit: events.Raised | None = None
-        """The last call of sys.exit, if it was for a failure. It may have been caught."""
+        """The call of sys.exit that has ended the program, if it was for a failure."""
 
     def watch(self, folder: Path) -> Path:
         """Returns a new file for the stacks."""
@@ -63,7 +64,6 @@ class Endings:
 
     def left_target(self, error: BaseException) -> None:
         """For what the target of a multiprocessing.Process has raised."""
-        self._exit = None
         if not isinstance(error, SystemExit):
             self._fail(self._raised(error))
         elif error.code and not isinstance(cause := error.__context__, unittest.SkipTest):
@@ -98,9 +98,15 @@ class Endings:
             show_exception(kind, error, steps)
 
         def exit(status: Any = None, /) -> NoReturn:
-            if threading.current_thread() is threading.main_thread():
-                self._exit = self._exiting(status, sys._getframe(1))
-            leave(status)
+            is_main = threading.current_thread() is threading.main_thread()
+            failure = self._exiting(status, sys._getframe(1)) if is_main else None
+            try:
+                leave(status)
+            except SystemExit as error:
+                if failure:
+                    note = functools.partial(setattr, self, "_exit", failure)
+                    vars(error)["_disttest"] = _IfUncaught(sys._getframe(1), note)
+                raise
 
         def _exit(status: int) -> NoReturn:
             try:
@@ -151,8 +157,36 @@ class Endings:
         )
 
 
+class _IfUncaught:
+    """An attribute for an exception, which calls back if every frame has passed the exception on.
+
+    It acts when the exception is freed, and so keeps no frame's locals longer than that does.
+    """
+
+    def __init__(self, raiser: FrameType, callback: Callable[[], None]) -> None:
+        self._calls = {frame: frame.f_lasti for frame in frames.outward(raiser)}
+        self._callback = callback
+
+    def __del__(self) -> None:
+        if all(frame.f_lasti == at or _has_reraised(frame) for frame, at in self._calls.items()):
+            self._callback()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # The exception may be pickled, and frames cannot be.
+
+
+def _last_instruction(frame: FrameType) -> tuple[str, int]:
+    code = frame.f_code.co_code
+    return dis.opname[code[frame.f_lasti]], code[frame.f_lasti + 1]
+
+
 def _has_returned(frame: FrameType) -> bool:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+    return _last_instruction(frame)[0].startswith("RETURN")
+
+
+def _has_reraised(frame: FrameType) -> bool:
+    name, argument = _last_instruction(frame)
+    return name == "RERAISE" or (name, argument) == ("RAISE_VARARGS", 0)
 
 
 def _write_exit_code_to(path: Path) -> None:
