@@ -95,6 +95,12 @@ class RankRecord:
         return self.state is RankState.RUNNING
 
     @property
+    def was_at_work(self) -> bool:
+        """Like `is_at_work`, but it stays true when the controller ends the rank for a verdict."""
+        has_ended = self.finished or self.death or self.lost or self.has_failed
+        return self.takes_part and not (has_ended or self.frozen_on_purpose)
+
+    @property
     def result(self) -> events.Finished | None:
         return self.finished or self.finished_later
 

@@ -51,15 +51,7 @@ class Waits:
     def by_rank(self) -> dict[int, Wait]:
         """What holds up each rank that has neither finished nor failed."""
         found = {}
-        for record in self._records:
-            if (
-                record.finished
-                or record.death
-                or record.lost
-                or record.has_failed
-                or record.frozen_on_purpose
-            ):
-                continue
+        for record in filter(lambda each: each.was_at_work, self._records):
             if wait := self.on_streams.get(record.rank) or self._of_main_thread(record.rank):
                 found[record.rank] = wait
         return found
@@ -129,7 +121,7 @@ class Waits:
         stalls = [
             reply.main.stalled_for
             for rank, reply in self._replies.items()
-            if self._records[rank].is_at_work
+            if self._records[rank].was_at_work
         ]
         is_worst_case = min(stalls, default=0) >= _STALL_THAT_PROVES_THE_WORST
 

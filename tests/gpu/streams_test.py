@@ -68,7 +68,11 @@ def first_line(*programs, draining=(), finished=(), inside=(), stalled_for=3):
     history.read(journals)
     if not deadlock.is_deadlock(Evidence(records, history.matching(), RULES)):
         return None
-    return judge(Evidence(records, history.matching(), RULES, Deadlocked())).headline
+    headline = judge(Evidence(records, history.matching(), RULES, Deadlocked())).headline
+    for record in records:  # In a run, those that hang are killed before the verdict.
+        record.gone = not record.finished
+    assert judge(Evidence(records, history.matching(), RULES, Deadlocked())).headline == headline
+    return headline
 
 
 def test_a_rank_finishes_while_the_stream_of_another_waits():
