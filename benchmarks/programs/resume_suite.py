@@ -91,10 +91,13 @@ def test_state(world, bug):
 @planted(statistics="lost Sequential.0.running_mean", average="lost AveragedModel.")
 @pytest.mark.distributed(world_size=1, resume=True)
 def test_untrained(world, bug):
-    """No gradient depends on either. The copy for evaluation need not be saved."""
+    """No gradient depends on either, and the average has the statistics too.
+
+    The copy for evaluation need not be saved.
+    """
     inner, batches = setting()
     model = nn.Sequential(nn.BatchNorm1d(4), inner)
-    average, scratch = AveragedModel(inner), copy.deepcopy(model)
+    average, scratch = AveragedModel(model), copy.deepcopy(model)
     optimizer, first = torch.optim.SGD(model.parameters(), lr=0.1), 0
     if (path := world.tmp_path / "last.pt").exists():
         state, first = torch.load(path), 2
@@ -103,7 +106,7 @@ def test_untrained(world, bug):
             average.load_state_dict(state["average"])
     for step in range(first, STEPS):
         train(model, optimizer, batches[step])
-        average.update_parameters(inner)
+        average.update_parameters(model)
         scratch.load_state_dict(model.state_dict())
         if step == 1:
             state = {"model": model.state_dict(), "average": average.state_dict()}

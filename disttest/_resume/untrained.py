@@ -92,7 +92,10 @@ class Watcher(Listener):
                     self._latest[prefix + name] = tensor
                     self.found[prefix + name].is_in_use = each in self._in_use
             self._read(steps)
-        self._in_use.add(module)
+        if module not in self._in_use:
+            self._in_use.add(module)
+            for name, _ in training.saved_buffers(module) if module in self._prefixes else ():
+                self.found[self._prefixes[module] + name].is_in_use = True
 
     def _name(self, modules: Sequence[Module]) -> None:
         built = [each for each in modules if "training" in vars(each)]
@@ -138,7 +141,11 @@ def first_lost(
         later = {
             each for own in copies for at, each in own.checksums.items() if not 0 <= at < start
         }
-        if not then or then & first or later == then:
+        held = first
+        if copies[0].is_in_use:  # An average that has a copy of a buffer does not stand in for it.
+            pairs = (pair for own in resumed for pair in own.items())
+            held = _at(0, (each for other, each in pairs if each.is_in_use or other == name))
+        if not then or then & held or later == then:
             continue
         if perturbed is None:
             is_lost = last.isdisjoint(_at(_END, copies))
