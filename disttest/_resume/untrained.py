@@ -8,15 +8,16 @@ import gc
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from disttest._observer.training.listener import Listener
+from disttest._observer.training.listener import Listener, parameters_of
 from disttest._platform import tensors
 from disttest._platform.modules import unwrapped_modules
 from disttest._record.entries import Piece, Problem
@@ -26,10 +27,12 @@ from disttest._record.round_off import FLOAT32, MOST_FACTOR
 from disttest._record.sketch import Sketch
 from disttest._torch import hooks, training
 from disttest._torch.hook import hide_from_compiler
+from disttest._trace.calls import Site
 
 __tracebackhide__ = True
 
 _END = -1
+_STEPS_SEARCHED = 32
 
 
 @dataclasses.dataclass
@@ -39,7 +42,7 @@ class Series:
     checksums: dict[int, int] = dataclasses.field(default_factory=dict)
     """By the number of steps done, at the next forward pass. Under `_END`, after the test."""
     is_in_use: bool = False
-    """The training calls its module."""
+    """The training itself changes it: it is stepped, or a buffer of a module that is called."""
     last: Piece | None = None
     """Its values after the test."""
 
@@ -59,14 +62,23 @@ class Watcher(Listener):
         self._in_use = weakref.WeakSet[Module]()
         self._models = collections.Counter[str]()
         self._latest: dict[str, torch.Tensor] = {}
+        self._trained: set[str] = set()
+        """The names of the parameters that an optimizer has stepped. The record has those."""
 
     def install(self) -> RemovableHandle:
         def enter(module: Module, args: object) -> None:
-            if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            if not torch.compiler.is_compiling():
                 self._safely(self._enter, module)
 
         hide_from_compiler(enter.__code__)
         return register_module_forward_pre_hook(enter)
+
+    def stepped(self, optimizer: Optimizer, site: Site | None) -> None:
+        held = set(map(id, parameters_of(optimizer)))
+        for name, tensor in list(self._latest.items()):
+            if id(tensor) in held:
+                self._trained.add(name)
+                self.found[name].is_in_use = True
 
     def end(self) -> None:
         self._safely(self._read, _END)
@@ -81,20 +93,21 @@ class Watcher(Listener):
             self.problem = Problem(f"the models' buffers could not be read: {why}", REPORT_IT)
 
     def _enter(self, module: Module) -> None:
-        if (steps := self._steps()) != self._read_at:
+        is_training = torch.is_grad_enabled()
+        if is_training and (steps := self._steps()) != self._read_at:
             self._read_at = steps
-            if steps.bit_count() <= 1:  # An average is never called, and may be made late.
+            # An average is never called, and may be made late. The search is slow.
+            if steps < _STEPS_SEARCHED or steps % _STEPS_SEARCHED == 0:
                 live = [each for each in gc.get_objects() if issubclass(type(each), Module)]
                 self._name([module, *live])
-            self._latest = {}
-            for each, prefix in list(self._prefixes.items()):
-                for name, tensor in self._tensors_of(each):
-                    self._latest[prefix + name] = tensor
-                    self.found[prefix + name].is_in_use = each in self._in_use
+            self._latest = dict(self._tensors_of(list(self._prefixes)))
             self._read(steps)
-        if module not in self._in_use:
+        if module not in self._prefixes and self._read_at >= 0:  # As a copy for an evaluation.
+            self._name([module])
+            self._latest.update(self._tensors_of(module.modules()))
+        if is_training and module in self._prefixes and module not in self._in_use:
             self._in_use.add(module)
-            for name, _ in training.saved_buffers(module) if module in self._prefixes else ():
+            for name, _ in training.saved_buffers(module):
                 self.found[self._prefixes[module] + name].is_in_use = True
 
     def _name(self, modules: Sequence[Module]) -> None:
@@ -109,14 +122,16 @@ class Watcher(Listener):
             for prefix, each in unwrapped_modules(root, self._prefixes[root]):
                 self._prefixes.setdefault(each, prefix)
 
-    def _tensors_of(self, module: Module) -> Iterable[tuple[str, torch.Tensor]]:
-        """The record has the parameters of the modules that are called."""
-        parameters = () if module in self._in_use else module.named_parameters(recurse=False)
-        return itertools.chain(training.saved_buffers(module), parameters)
+    def _tensors_of(self, modules: Iterable[Module]) -> Iterator[tuple[str, torch.Tensor]]:
+        for module in filter(self._prefixes.__contains__, modules):
+            parameters = module.named_parameters(recurse=False)
+            for own, tensor in itertools.chain(training.saved_buffers(module), parameters):
+                if (name := self._prefixes[module] + own) not in self._trained:
+                    yield name, tensor
 
     @training.unobserved()
     def _read(self, position: int) -> None:
-        for name, tensor in self._latest.items():
+        for name, tensor in list(self._latest.items()):  # A loader's thread may add to it.
             series, parts = self.found[name], tensors.plain_parts(tensor)
             series.checksums[position] = int(tensors.checksum(parts))
             if position == _END and len(parts) < 2:
@@ -134,17 +149,21 @@ def first_lost(
     Any rank's copy will do, as in a checkpoint of DDP. A copy that is made anew before each use is
     not lost, which its last values show.
     """
-    first, last = (_at(position, [*_every(resumed)]) for position in (0, _END))
-    for name in dict.fromkeys(name for own in whole for name in own) if first and start else ():
+    first = {
+        is_in_use: _at(0, (each for each in _every(resumed) if each.is_in_use == is_in_use))
+        for is_in_use in (True, False)
+    }
+    last = _at(_END, _every(resumed))
+    if not (start and any(first.values())):
+        return None
+    for name in dict.fromkeys(name for own in whole for name in own):
         copies = [own[name] for own in whole if name in own]
         then = _at(start, copies)
         later = {
             each for own in copies for at, each in own.checksums.items() if not 0 <= at < start
         }
-        held = first
-        if copies[0].is_in_use:  # An average that has a copy of a buffer does not stand in for it.
-            pairs = (pair for own in resumed for pair in own.items())
-            held = _at(0, (each for other, each in pairs if each.is_in_use or other == name))
+        # A model and its average may have equal values, and neither stands in for the other.
+        held = first[copies[0].is_in_use] | _at(0, (own[name] for own in resumed if name in own))
         if not then or then & held or later == then:
             continue
         if perturbed is None:

@@ -85,6 +85,12 @@ def test_unusual_programs_do_not_pass(run, test, kind, says):
     assert f": {kind}" in run[test].first_line and says in run[test].first_line, run[test].text
 
 
+@pytest.mark.parametrize("how", ["still_equal", "called", "made_late"])
+def test_a_lost_average_is_named(run, how):
+    line = run[f"test_loses_its_average[{how}-gloo-w1]"].first_line
+    assert ": ResumeMismatch" in line and "lost Linear#2." in line, run.output
+
+
 def test_the_option_counts_a_test_that_saves_nothing(run):
     assert run["test_ordinary"].outcome == "passed"
     assert "not resumed: 1 of the tests, since they save nothing" in run.output

@@ -1,6 +1,7 @@
 """Ways to save that must pass, and tests that cannot be judged."""
 
 import atexit
+import copy
 import os
 import shutil
 import subprocess
@@ -164,3 +165,65 @@ def test_does_not_repeat(world):
 @pytest.mark.distributed(world_size=1)
 def test_ordinary():
     assert dist.get_world_size() == 1
+
+
+def train_with_copy(world, step_of_copy, step_of_save, update, restores):
+    """The model has a copy, which `update` changes from the step in which it is made."""
+    torch.manual_seed(0)
+    model, batches, first = torch.nn.Linear(2, 1), torch.randn(step_of_save + 2, 3, 2), 0
+    optimizer, other = torch.optim.SGD(model.parameters(), 0.1), None
+    if (path := world.tmp_path / "last.pt").exists():
+        weights, saved, first = torch.load(path)
+        model.load_state_dict(weights)
+        if restores:
+            (other := copy.deepcopy(model)).load_state_dict(saved)
+    for step in range(first, len(batches)):
+        optimizer.zero_grad()
+        model(batches[step]).square().mean().backward()
+        optimizer.step()
+        if step >= step_of_copy:
+            other = other or copy.deepcopy(model)
+            update(other, model, batches[step])
+        if step == step_of_save:
+            state = model.state_dict(), other.state_dict(), step + 1
+            torch.save(state, partial := path.with_name("partial"))
+            replace(partial, path)
+
+
+def average(other, model, batch):
+    other.weight.data.lerp_(model.weight.data, 0.1)
+
+
+def average_and_call(other, model, batch):
+    average(other, model, batch)
+    other(batch)
+
+
+@torch.no_grad()
+def evaluate(other, model, batch):
+    other.load_state_dict(model.state_dict())
+    other(batch)
+
+
+AVERAGES = {
+    "still_equal": (0, 0, average),
+    "called": (0, 2, average_and_call),
+    "made_late": (4, 5, average),
+}
+
+
+@resumed
+@pytest.mark.parametrize("how", AVERAGES)
+def test_loses_its_average(world, how):
+    train_with_copy(world, *AVERAGES[how], restores=False)
+
+
+@resumed
+@pytest.mark.parametrize("how", AVERAGES)
+def test_legal_average(world, how):
+    train_with_copy(world, *AVERAGES[how], restores=True)
+
+
+@resumed
+def test_legal_copy_for_an_evaluation_is_made_anew(world):
+    train_with_copy(world, 0, 1, evaluate, restores=False)
