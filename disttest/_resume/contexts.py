@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import torch
 from torch.optim import Optimizer
 
 from disttest._frozen import frozen
@@ -63,7 +64,8 @@ class KeepTensors:
     def __call__(self, rank: int) -> Iterator[None]:
         last, watcher = _LastWeights(), untrained.Watcher(_step_counter())
         hooks.guests += last, watcher
-        with watcher.install():
+        # TorchScript would change its kernels after a few calls, and so a resumed run's bits.
+        with watcher.install(), torch.jit.optimized_execution(False):
             yield
         self._file(rank, "weights").write_bytes(pickle.dumps(last.step))
         self._file(rank, "untrained").write_bytes(pickle.dumps((watcher.found, watcher.problem)))

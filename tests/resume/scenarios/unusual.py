@@ -227,3 +227,23 @@ def test_legal_average(world, how):
 @resumed
 def test_legal_copy_for_an_evaluation_is_made_anew(world):
     train_with_copy(world, 0, 1, evaluate, restores=False)
+
+
+@resumed
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_legal_scripted_model(world):
+    """TorchScript changes its kernels after a process's first calls."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(6, 4), torch.nn.BatchNorm1d(4), torch.nn.Tanh())
+    scripted, batches = torch.jit.script(model), torch.randn(4, 8, 6)
+    optimizer, first = torch.optim.SGD(model.parameters(), 0.1), 0
+    if (path := world.tmp_path / "last.pt").exists():
+        model.load_state_dict(torch.load(path))
+        first = 3
+    for step in range(first, len(batches)):
+        optimizer.zero_grad()
+        scripted(batches[step]).square().mean().backward()
+        optimizer.step()
+        if step == 2:
+            torch.save(model.state_dict(), partial := path.with_name("partial"))
+            replace(partial, path)
