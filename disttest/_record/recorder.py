@@ -66,6 +66,8 @@ class Request:
     """Whether to keep each module's output."""
     last_values: bool = False
     """Whether to keep the weights and the buffers that the training ends with."""
+    outlasts_optimizer: bool = False
+    """Whether to read those when the test ends, even if their optimizer was freed before."""
     state: bool = False
     """Whether to keep the optimizer's state."""
     perturbation: Perturbation | None = None
@@ -139,7 +141,9 @@ class Recorder(Listener):
         self._safely(lambda: self._perturb(parameters_of(optimizer)))
 
     def freed(self, holder: object, by_collector: bool) -> None:
-        self._safely(self._last.freed, holder)
+        # The collector comes at another moment in each run.
+        if not (by_collector or self._request.outlasts_optimizer):
+            self._safely(self._last.freed, holder)
 
     def called(self, invocation: Invocation) -> None:
         """DDP's hooks and FSDP may reduce the gradients in fewer bits than the model has."""

@@ -87,6 +87,22 @@ class Comparison:
             return Mismatch(Cause.UNTRAINED, text)
         return None
 
+    def of_last_weights(self, off: RoundOff | None = None) -> Mismatch | None:
+        """The program may replace them after its last step. Exact without `off`."""
+        for name in self._whole.training.values[Kind.WEIGHTS] if self._taken else ():
+            own = self._resumed.training.copies(Kind.WEIGHTS, name, self._taken)
+            other = self._whole.training.copies(Kind.WEIGHTS, name, self._total)
+            if not (own and other):
+                continue
+            if off is not None:
+                differs = off.difference(Kind.WEIGHTS, name, self._total, own[0].values).is_real
+            else:
+                differs = self._resumed.last_bits(name) != self._whole.last_bits(name)
+            if differs:
+                text = f"ends with other weights: {name} is changed otherwise after the last step"
+                return Mismatch(Cause.LAST_WEIGHTS, text)
+        return None
+
     def differences(self, off: RoundOff, number: int) -> Iterator[tuple[Kind, str, Difference]]:
         position = self.start + number
         for kind in _NOUNS:

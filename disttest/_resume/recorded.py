@@ -52,7 +52,8 @@ class Recorded:
         return any(
             len(copies) > 1
             for series in self.training.values[Kind.WEIGHTS].values()
-            for copies in series.values()
+            for position, copies in series.items()
+            if position < self.record.steps  # Afterwards one rank may load the best weights.
         )
 
     def steps_at(self, number: int) -> dict[int, RankStep]:
@@ -81,6 +82,11 @@ class Recorded:
             for name, series in self.training.values[kind].items()
             if number in series
         }
+
+    def last_bits(self, name: str) -> list[int | None]:
+        """By rank, those of a weight as the program left it."""
+        pieces = (log.end and log.end.last.weights.get(name) for log in self.record.ranks)
+        return [each.checksum if each else None for each in pieces]
 
     def last_weights(self, by_rank: bool) -> Tensors:
         return Recorded(self.last, self.last).before_step(Kind.WEIGHTS, 0, by_rank)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import statistics
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from disttest._diagnosis import failures, hangs
@@ -18,6 +19,7 @@ from disttest._record.training import Kind
 from disttest._resume.causes import Cause, Mismatch
 from disttest._resume.comparison import Comparison
 from disttest._resume.recorded import Recorded, Tensors
+from disttest._resume.renaming import named_like
 from disttest._resume.trials import Trials
 from disttest._resume.untrained import Untrained
 from disttest._trace.calls import Family
@@ -58,7 +60,7 @@ class Reference:
         run, again = trials.resumed(whole.size)
         comparison = Comparison(whole, again, 0)
         mismatch = _failure(run) or (_RESUMES if comparison.start else comparison.at_start())
-        self.is_exact = not (mismatch or comparison.bit_for_bit())
+        self.is_exact = not (mismatch or comparison.bit_for_bit() or comparison.of_last_weights())
         if not (self.is_exact or (mismatch := mismatch or self._beyond_round_off(comparison))):
             self._round_off.add(again.training)
         if mismatch:
@@ -72,7 +74,8 @@ class Reference:
             return Outcome(run.verdict, mismatch=failure)
         if run.record.problem:
             return Outcome(problem=run.record.problem)
-        comparison = Comparison(self._whole, resumed, steps_done)
+        record = named_like(self._whole.record, resumed.record)
+        comparison = Comparison(self._whole, replace(resumed, record=record), steps_done)
         is_same_size = resumed.size == self._whole.size
         if not is_same_size and (self._whole.has_plain_shards or resumed.has_plain_shards):
             return Outcome(problem=_PLAIN_SHARDS)
@@ -95,7 +98,7 @@ class Reference:
     def _in_steps(self, comparison: Comparison, is_same_size: bool) -> Mismatch | None:
         if self.is_exact and is_same_size:
             if not (mismatch := comparison.bit_for_bit()):
-                return comparison.of_untrained()
+                return comparison.of_untrained() or comparison.of_last_weights()
             if not (self._regroups and mismatch.cause is Cause.OTHER_STATE):
                 return mismatch
         if not is_same_size and (draw := self._whole.record.draw):
@@ -104,7 +107,11 @@ class Reference:
             reason = f"the module {draw.module} draws other random numbers at another world size"
             remedy = "Set its dropout or noise to 0 in this test, or resume at the same size only"
             raise Unjudged(Problem(reason, remedy, draw.site))
-        return self._beyond_round_off(comparison) or comparison.of_untrained(self._perturbed)
+        return (
+            self._beyond_round_off(comparison)
+            or comparison.of_untrained(self._perturbed)
+            or comparison.of_last_weights(self._round_off)
+        )
 
     def _beyond_round_off(self, comparison: Comparison) -> Mismatch | None:
         if self._whole.has_plain_shards:

@@ -49,7 +49,9 @@ class Trials:
         self.folder, self.store = pool.new_test_folder(), Store(pool.new_test_folder())
         self.store.folder.mkdir()
         self._run_again = run_again
-        self._request = Request(state=True, may_stop=may_stop)
+        self._request = Request(
+            last_values=True, outlasts_optimizer=True, state=True, may_stop=may_stop
+        )
         self._tensors = KeepTensors(self.store.folder)
         self._timeout = math.inf
 

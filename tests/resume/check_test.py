@@ -77,6 +77,7 @@ def test_the_rerun_line_tries_only_the_points_that_it_needs(run, folder):
         ("test_bug_in_an_exit_handler", "ResumeMismatch", "had opened 1.npy for writing"),
         ("test_bug_in_when_it_tracks", "ResumeMismatch", "did not track accuracy after step 2"),
         ("test_bug_that_only_the_last_rank_tracks", "ResumeMismatch", "steps was 2, and is now 1"),
+        ("test_loses_its_best_weights", "ResumeMismatch", "ends with other weights: Linear#2."),
         ("test_kills_its_only_phase", "NoSurvivor", "the test's last phase"),
         ("test_races", "FileRace", "nothing orders the two"),
     ],

@@ -247,3 +247,38 @@ def test_legal_scripted_model(world):
         if step == 2:
             torch.save(model.state_dict(), partial := path.with_name("partial"))
             replace(partial, path)
+
+
+def train_in_stages(world, restores_best):
+    """A step of one model, two of another, and at the end the best weights of the second."""
+    torch.manual_seed(0)
+    models, batches = [torch.nn.Linear(2, 1) for _ in range(2)], torch.randn(3, 3, 2)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1, momentum=0.9) for each in models]
+    best, first = None, 0
+    if (path := world.tmp_path / "last.pt").exists():
+        (weights, state), first = torch.load(path), 2
+        models[1].load_state_dict(weights)
+        optimizers[1].load_state_dict(state)
+        best = weights if restores_best else None
+    for step in range(first, len(batches)):
+        model, optimizer = models[step > 0], optimizers[step > 0]
+        optimizer.zero_grad()
+        model(batches[step]).square().mean().backward()
+        optimizer.step()
+        if step > 0:
+            best = best or copy.deepcopy(model.state_dict())
+        if step == 1:
+            torch.save((best, optimizer.state_dict()), partial := path.with_name("partial"))
+            replace(partial, path)
+    del optimizers, optimizer
+    models[1].load_state_dict(best)
+
+
+@resumed
+def test_legal_begins_with_the_second_model(world):
+    train_in_stages(world, restores_best=True)
+
+
+@resumed
+def test_loses_its_best_weights(world):
+    train_in_stages(world, restores_best=False)
