@@ -38,7 +38,10 @@ class Cause(enum.Enum):
         "Save and load the whole state_dict of each model, with its buffers, and that of an "
         "averaged copy too"
     )
-    LAST_WEIGHTS = "Save what the program loads at its end, such as the best weights or an average"
+    LAST_WEIGHTS = (
+        "Save what the program loads at its end, such as the best weights or an average, and load "
+        "it even if no step is left"
+    )
     OTHER_STATE = (
         "Save whatever else lasts from step to step, such as a loss scale, accumulated "
         "gradients and running totals"

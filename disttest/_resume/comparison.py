@@ -145,6 +145,10 @@ class Comparison:
         own, last = (each.last_weights(self._by_rank) for each in (self._resumed, self._whole))
         if not differing(own, {key: each for key, each in last.items() if key in own}):
             return None
+        stepped = self._whole.bits("stepped", self._total - 1).values()
+        if self._by_rank and all(each in stepped for each in own.values()):
+            text = "ends with the weights of the last step, which the whole run went on to replace"
+            return Mismatch(Cause.LAST_WEIGHTS, text)
         names = self._names_of_last_weights()
         steps = self._steps_of(
             {key._replace(name=names.get(key.name, key.name)): each for key, each in own.items()}

@@ -78,6 +78,7 @@ def test_the_rerun_line_tries_only_the_points_that_it_needs(run, folder):
         ("test_bug_in_when_it_tracks", "ResumeMismatch", "did not track accuracy after step 2"),
         ("test_bug_that_only_the_last_rank_tracks", "ResumeMismatch", "steps was 2, and is now 1"),
         ("test_loses_its_best_weights", "ResumeMismatch", "ends with other weights: Linear#2."),
+        ("test_leaves_out_its_ending", "ResumeMismatch", "ends with the weights of the last step"),
         ("test_kills_its_only_phase", "NoSurvivor", "the test's last phase"),
         ("test_races", "FileRace", "nothing orders the two"),
     ],

@@ -282,3 +282,18 @@ def test_legal_begins_with_the_second_model(world):
 @resumed
 def test_loses_its_best_weights(world):
     train_in_stages(world, restores_best=False)
+
+
+@resumed
+def test_leaves_out_its_ending(world):
+    """As Lightning does with its average of the weights, if no step is left."""
+    torch.manual_seed(0)
+    model, path = torch.nn.Linear(2, 1, bias=False), world.tmp_path / "last.npy"
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    if path.exists():
+        model.weight.data.copy_(torch.as_tensor(numpy.load(path)))
+        return
+    model(torch.ones(2)).backward()
+    optimizer.step()
+    saver(path)(model.weight.detach())
+    model.weight.data /= 2
