@@ -41,7 +41,7 @@ from disttest._record.pieces import (
     pieces_in,
 )
 from disttest._torch import training
-from disttest._torch.hook import hide_from_compiler
+from disttest._torch.hook import hide_from_compiler, problem_of
 from disttest._trace.calls import Family, Site
 
 __tracebackhide__ = True
@@ -187,7 +187,7 @@ class Recorder(Listener):
             try:
                 function(*args)
             except Exception as error:
-                reason = f"the training could not be recorded ({error!r})"
+                reason = f"the training could not be recorded ({problem_of(error)})"
                 self._give_up(Problem(reason, REPORT_IT, current_site()))
 
     def _give_up(self, problem: Problem) -> None:

@@ -25,8 +25,8 @@ from disttest._record.pieces import piece_of
 from disttest._record.recorder import REPORT_IT
 from disttest._record.round_off import FLOAT32, MOST_FACTOR
 from disttest._record.sketch import Sketch
-from disttest._torch import hooks, training
-from disttest._torch.hook import hide_from_compiler
+from disttest._torch import training
+from disttest._torch.hook import hide_from_compiler, problem_of
 from disttest._trace.calls import Site
 
 __tracebackhide__ = True
@@ -89,7 +89,7 @@ class Watcher(Listener):
             if self.problem is None:
                 function(argument)
         except Exception as error:
-            why = hooks.UNSAVED_BUFFERS.problem or repr(error)
+            why = problem_of(error)
             self.problem = Problem(f"the models' buffers could not be read: {why}", REPORT_IT)
 
     def _enter(self, module: Module) -> None:

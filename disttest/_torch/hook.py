@@ -140,6 +140,11 @@ class Hook:
             raise
 
 
+def problem_of(error: Exception) -> str:
+    """The error in words. If it came of a row, they name what this torch lacks."""
+    return str(vars(error).get("hook_problem") or repr(error))
+
+
 # These three are here, and not with the other rows, since `wrap` needs them.
 _EVAL_FRAME = "torch:_C._dynamo.eval_frame"
 FRAME_ACTION = Hook(f"{_EVAL_FRAME}._FrameAction", Feature.COMFORT)
