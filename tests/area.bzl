@@ -52,7 +52,7 @@ def slow_targets():
     """The labels of the targets that run SLOW_TESTS."""
     return {label.partition(":")[0] + ":slow": None for label in SLOW_TESTS}.keys()
 
-def pytest_area(name = "files", data = [], deps = [], data_by_test = {}):
+def pytest_area(name = "files", data = [], deps = [], data_by_test = {}, slow_files_per_shard = _SLOW_FILES_PER_SHARD):
     """Declares py_tests for the package's *_test.py files, with the other files as their data.
 
     The files run together, as `quick` or `slow`, since each target imports torch anew. Each file
@@ -64,6 +64,7 @@ def pytest_area(name = "files", data = [], deps = [], data_by_test = {}):
       deps: What else the tests import.
       data_by_test: What only some read, by target name. Unless they are slow these run alone, so
         that an edit there reruns only them.
+      slow_files_per_shard: Fewer for an area whose slow files take minutes each.
     """
     folder_files(name, exclude = ["*_test.py"])
 
@@ -91,4 +92,4 @@ def pytest_area(name = "files", data = [], deps = [], data_by_test = {}):
     if quick:
         declare("quick", quick, is_manual = False)
     if slow:
-        declare("slow", slow, is_manual = True, per_shard = _SLOW_FILES_PER_SHARD)
+        declare("slow", slow, is_manual = True, per_shard = slow_files_per_shard)
