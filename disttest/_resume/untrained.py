@@ -62,8 +62,8 @@ class Watcher(Listener):
         self._in_use = weakref.WeakSet[Module]()
         self._models = collections.Counter[str]()
         self._latest: dict[str, torch.Tensor] = {}
-        self._trained: set[str] = set()
-        """The names of the parameters that an optimizer has stepped. The record has those."""
+        self._trained: dict[str, torch.Tensor] = {}
+        """The parameters that an optimizer has stepped. The record follows those."""
 
     def install(self) -> RemovableHandle:
         def enter(module: Module, args: object) -> None:
@@ -77,12 +77,15 @@ class Watcher(Listener):
         held = set(map(id, parameters_of(optimizer)))
         for name, tensor in list(self._latest.items()):
             if id(tensor) in held:
-                self._trained.add(name)
+                self._trained[name] = tensor
                 self.found[name].is_in_use = True
 
     def end(self) -> None:
+        # They stand in for a plain copy of them, which may be made too late to be found.
+        plain = (each for each in self._trained.items() if not tensors.is_dtensor(each[1]))
+        self._latest |= {f"{name} as trained": tensor for name, tensor in plain}
         self._safely(self._read, _END)
-        self._latest = {}
+        self._latest, self._trained = {}, {}
 
     def _safely(self, function: Callable[[Any], None], argument: object) -> None:
         try:

@@ -199,9 +199,13 @@ def average_and_call(other, model, batch):
     other(batch)
 
 
+def refresh(other, model, batch):
+    other.load_state_dict(model.state_dict())
+
+
 @torch.no_grad()
 def evaluate(other, model, batch):
-    other.load_state_dict(model.state_dict())
+    refresh(other, model, batch)
     other(batch)
 
 
@@ -227,6 +231,25 @@ def test_legal_average(world, how):
 @resumed
 def test_legal_copy_for_an_evaluation_is_made_anew(world):
     train_with_copy(world, 0, 1, evaluate, restores=False)
+
+
+@resumed
+def test_legal_copy_for_an_export_is_made_after_the_last_step(world):
+    torch.manual_seed(0)
+    model, batches, other = torch.nn.Linear(2, 1), torch.randn(4, 3, 2), None
+    optimizer, first = torch.optim.SGD(model.parameters(), 0.1), 0
+    if (path := world.tmp_path / "last.pt").exists():
+        model.load_state_dict(torch.load(path))
+        first = 2
+    for step in range(first, len(batches)):
+        optimizer.zero_grad()
+        model(batches[step]).square().mean().backward()
+        optimizer.step()
+        if step % 2:
+            refresh(other := other or copy.deepcopy(model), model, None)
+        if step == 1:
+            torch.save(model.state_dict(), partial := path.with_name("partial"))
+            replace(partial, path)
 
 
 @resumed
