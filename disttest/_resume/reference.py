@@ -60,8 +60,10 @@ class Reference:
         run, again = trials.resumed(whole.size)
         comparison = Comparison(whole, again, 0)
         mismatch = _failure(run) or (_RESUMES if comparison.start else comparison.at_start())
-        self.is_exact = not (mismatch or comparison.bit_for_bit() or comparison.of_last_weights())
-        if not (self.is_exact or (mismatch := mismatch or self._beyond_round_off(comparison))):
+        self.is_exact = not (mismatch or comparison.bit_for_bit())
+        if self.is_exact:
+            mismatch = comparison.of_last_weights()
+        elif not (mismatch := mismatch or self._beyond_round_off(comparison)):
             self._round_off.add(again.training)
         if mismatch:
             reason = f"the test does not repeat: a second run in an empty folder {mismatch.text}"

@@ -74,6 +74,7 @@ def test_the_rerun_line_tries_only_the_points_that_it_needs(run, folder):
         ("test_saves_nothing", "NotChecked", "saves nothing in world.tmp_path"),
         ("test_saves_in_a_subprocess", "NotChecked", "copy was changed by a subprocess"),
         ("test_does_not_repeat", "NotChecked", "the test does not repeat"),
+        ("test_ending_does_not_repeat", "NotChecked", "empty folder ends with other weights"),
         ("test_bug_in_an_exit_handler", "ResumeMismatch", "had opened 1.npy for writing"),
         ("test_bug_in_when_it_tracks", "ResumeMismatch", "did not track accuracy after step 2"),
         ("test_bug_that_only_the_last_rank_tracks", "ResumeMismatch", "steps was 2, and is now 1"),

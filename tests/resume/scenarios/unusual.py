@@ -32,6 +32,7 @@ def train(load, save, seed=0, first_weight=0):
         optimizer.step()
         if step == 0:
             save(model.weight.detach())
+    return model
 
 
 def loader(path):
@@ -160,6 +161,12 @@ def test_saves_in_a_subprocess(world):
 @resumed
 def test_does_not_repeat(world):
     train(lambda: None, lambda _: (world.tmp_path / "log").write_text("1"), seed=os.getpid())
+
+
+@resumed
+def test_ending_does_not_repeat(world):
+    path = world.tmp_path / "last.npy"
+    train(loader(path), saver(path)).weight.data += os.getpid()
 
 
 @pytest.mark.distributed(world_size=1)
