@@ -16,10 +16,7 @@ from disttest._torch.training import saved_buffers
 
 
 class LastValueReader:
-    """Holds the tensors of the latest step, until its optimizer is freed or the test ends.
-
-    It leaves out DTensors, which cannot be placed once their group has been destroyed.
-    """
+    """Holds the tensors of the latest step, until its optimizer is freed or the test ends."""
 
     def __init__(self, names: Names) -> None:
         self.values = LastValues({}, {})
@@ -47,7 +44,7 @@ class LastValueReader:
         if number != self._step:
             self._weights, self._modules = {}, {}
         self._step, self._optimizer_id = number, id(optimizer)
-        self._weights |= {name: w for name, w in weights.items() if not tensors.is_dtensor(w)}
+        self._weights |= weights
         self._modules |= {
             self._names.path(each): each for each in modules if any(_buffers_of(each))
         }

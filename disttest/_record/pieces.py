@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -13,6 +14,8 @@ from disttest._platform import tensors
 from disttest._record.entries import Piece
 from disttest._record.sketch import Sketch
 from disttest._torch import training
+
+_ranks_by_mesh = weakref.WeakKeyDictionary[Any, torch.Tensor]()
 
 
 def epsilon_of(dtype: torch.dtype) -> float:
@@ -44,6 +47,14 @@ def piece_of(tensor: Any) -> Piece | None:
         is_narrow = epsilon >= epsilon_of(torch.float32) and local.is_cpu
         values = Sketch.of(local.float() if is_narrow else local.double(), shape, places)
     return Piece(values if share == 1 else values * share, peers, checksum, epsilon)
+
+
+def note_meshes(parameters: Iterable[Any]) -> None:
+    """Keeps their ranks, which a slice of a mesh cannot tell once its group has been destroyed."""
+    with training.unobserved():
+        for mesh in {each.device_mesh for each in parameters if tensors.is_dtensor(each)}:
+            if mesh.get_coordinate() is not None:
+                _ranks_by_mesh[mesh] = mesh.mesh
 
 
 def as_tensor(value: object) -> torch.Tensor:
@@ -88,7 +99,9 @@ def numbers_in(group: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
 def _layout(dtensor: Any) -> tuple[list[torch.Tensor], tuple[int, ...], float]:
     """The indices of this rank's part, the ranks that have the rest, and its weight in the sum."""
     mesh, share = dtensor.device_mesh, 1.0
-    ranks, coordinates = mesh.mesh, mesh.get_coordinate()
+    if (ranks := _ranks_by_mesh.get(mesh)) is None:
+        ranks = mesh.mesh
+    coordinates = mesh.get_coordinate()
     index: list[int | slice] = []
     with training.unobserved():
         places = [torch.arange(length, device="cpu") for length in dtensor.shape]

@@ -36,6 +36,7 @@ from disttest._record.pieces import (
     epsilon_of,
     gradient_norm,
     gradients_of,
+    note_meshes,
     numbers_in,
     piece_of,
     pieces_in,
@@ -138,7 +139,8 @@ class Recorder(Listener):
     def made_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers.setdefault(optimizer, next(self._numbers))
         self._has_optimizer = True
-        self._safely(lambda: self._perturb(parameters_of(optimizer)))
+        self._safely(note_meshes, parameters_of(optimizer))
+        self._safely(self._perturb, parameters_of(optimizer))
 
     def freed(self, holder: object, by_collector: bool) -> None:
         # The collector comes at another moment in each run.
@@ -242,6 +244,7 @@ class Recorder(Listener):
 
     def _begin_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         parameters = parameters_of(optimizer)
+        note_meshes(parameters)
         if has_closure:
             self._perturb(parameters)
         states = optimizer.state if self._request.state else {}

@@ -219,14 +219,14 @@ class Training:
     def _add_last_values(self) -> None:
         """Weights count only in the shape and dtype in which they were trained."""
         at = self.record.steps
-        weights: _ByRank = {}
+        pieces = {}
         buffers = collections.defaultdict(list)
         for rank, log in enumerate(self.record.ranks):
             if log.end is None or not log.steps:
                 continue
             trained = log.steps[-1].weights
-            weights[rank] = {
-                name: each.values
+            pieces[rank] = {
+                name: each
                 for name, each in log.end.last.weights.items()
                 if name in trained and _form(each) == _form(trained[name])
             }
@@ -234,6 +234,7 @@ class Training:
                 if (name := self._name_of_buffer(rank, own, buffer)) is not None:
                     buffers[name].append(_Part(rank, None, buffer.piece.values))
                     self.epsilons[Kind.BUFFER, name] = buffer.piece.epsilon
+        weights = self._joined(pieces)
         for name, copies in self._placed(weights, weights).items():
             self.values[Kind.WEIGHTS][name][at] = copies
         self.values[Kind.BUFFER] = {name: {at: _copies(each)} for name, each in buffers.items()}

@@ -20,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 from disttest._observer.training.listener import Listener, parameters_of
 from disttest._platform import tensors
 from disttest._platform.modules import unwrapped_modules
+from disttest._platform.shards import EXACT
 from disttest._record.entries import Piece, Problem
 from disttest._record.pieces import piece_of
 from disttest._record.recorder import REPORT_IT
@@ -81,9 +82,8 @@ class Watcher(Listener):
                 self.found[name].is_in_use = True
 
     def end(self) -> None:
-        # They stand in for a plain copy of them, which may be made too late to be found.
-        plain = (each for each in self._trained.items() if not tensors.is_dtensor(each[1]))
-        self._latest |= {f"{name} as trained": tensor for name, tensor in plain}
+        # They stand in for a copy of them, which may be made too late to be found.
+        self._latest |= {f"{name} as trained": each for name, each in self._trained.items()}
         self._safely(self._read, _END)
         self._latest, self._trained = {}, {}
 
@@ -170,7 +170,7 @@ def first_lost(
         if not then or then & held or later == then:
             continue
         if perturbed is None:
-            is_lost = last.isdisjoint(_at(_END, copies))
+            is_lost = last.isdisjoint(_at(_END, copies)) and not _is_gathered(name, whole, resumed)
         elif not copies[0].is_in_use:
             is_lost = _ends_otherwise(name, whole, resumed, perturbed)
         else:  # Its last values may be the rank's own, as those of batch norm are.
@@ -179,6 +179,14 @@ def first_lost(
         if is_lost:
             return name
     return None
+
+
+def _is_gathered(name: str, whole: Sequence[Untrained], resumed: Sequence[Untrained]) -> bool:
+    """Whether it ends as the whole of a tensor that the resumed run has only in shards."""
+    pieces = ((other, each.last) for own in resumed for other, each in own.items())
+    sharded = {other for other, last in pieces if last and len(last.peers) > 1}
+    expected = [] if name in sharded else _last_values(whole, name)
+    return bool(expected) and _gap(resumed, sharded, expected) <= EXACT * expected[0].finite().norm
 
 
 def _ends_otherwise(
@@ -196,13 +204,17 @@ def _ends_otherwise(
 
     def gap(run: Sequence[Untrained]) -> float:
         """Under any name, since modules of one class are numbered as they are found."""
-        found = (each for other in set().union(*run) for each in _last_values(run, other))
-        pairs = ((a, b) for a in found for b in expected if a.shape == b.shape)
-        return min(((a.finite() - b.finite()).norm for a, b in pairs), default=math.inf)
+        return _gap(run, set().union(*run), expected)
 
     epsilon = max(each.last.epsilon for each in copies if each.last)
     least = expected[0].finite().norm * max(epsilon, MOST_FACTOR * FLOAT32)
     return gap(resumed) > max(least, *(MOST_FACTOR * gap(each) for each in perturbed))
+
+
+def _gap(run: Sequence[Untrained], names: Iterable[str], expected: Sequence[Sketch]) -> float:
+    found = (each for name in names for each in _last_values(run, name))
+    pairs = ((a, b) for a in found for b in expected if a.shape == b.shape)
+    return min(((a.finite() - b.finite()).norm for a, b in pairs), default=math.inf)
 
 
 def _last_values(ranks: Sequence[Untrained], name: str) -> list[Sketch]:

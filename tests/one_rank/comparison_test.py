@@ -56,6 +56,7 @@ def test_correct_splits_pass_and_the_summary_counts_what_was_compared(run):
         ("learning_rate", r"step 1: the learning rate of 0\.weight is 0\.2, and 0\.1 on one"),
         ("lost_update_in_bfloat16", r"step 1: the update of 0\.weight .* It is zero"),
         ("last_update_not_broadcast", r"after the last step: the change of 0\.weight .* is zero"),
+        ("shard_changed_at_the_end", r"after the last step: the change of 0\.weight differs"),
         ("buffer", r"after the last step: the buffer 2\.mean differs"),
         ("padding_takes_no_blame", r"from the loss onward.* 0\.5, 1 over the"),
         ("steps", "^rank 1: .* took 1 step, and 2 on one rank"),

@@ -11,9 +11,10 @@ from tests.support.runs import ROOT, run_disttest
 
 SUITE = ROOT / "benchmarks" / "programs" / "resume_suite.py"
 UNUSUAL = Path(__file__).parent / "scenarios" / "unusual.py"
+SHARDED = UNUSUAL.with_name("sharded.py")
 # The benchmark runs the others too.
 CHOSEN = (
-    "(unusual and not ends_the_session) "
+    "(unusual and not ends_the_session) or sharded.py "
     "or (test_state and (scheduler or dropout or in_place or other_name or twin)) "
     "or test_train or removes_first or live_tensors or test_untrained "
     "or (test_loader and twin)"
@@ -27,7 +28,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(folder):
-    files = (SUITE, UNUSUAL, *write_examples("resume.md", folder))
+    files = (SUITE, UNUSUAL, SHARDED, *write_examples("resume.md", folder))
     return run_disttest(*files, "--check-resume", "-k", CHOSEN, cwd=folder)
 
 
@@ -79,6 +80,8 @@ def test_the_rerun_line_tries_only_the_points_that_it_needs(run, folder):
         ("test_bug_in_when_it_tracks", "ResumeMismatch", "did not track accuracy after step 2"),
         ("test_bug_that_only_the_last_rank_tracks", "ResumeMismatch", "steps was 2, and is now 1"),
         ("test_loses_its_best_weights", "ResumeMismatch", "ends with other weights: Linear#2."),
+        ("test_loses_its_best_shards", "ResumeMismatch", "ends with other weights: weight is"),
+        ("test_loses_its_gathered_average", "ResumeMismatch", "lost ParameterList.0"),
         ("test_leaves_out_its_ending", "ResumeMismatch", "ends with the weights of the last step"),
         ("test_kills_its_only_phase", "NoSurvivor", "the test's last phase"),
         ("test_races", "FileRace", "nothing orders the two"),

@@ -23,7 +23,7 @@ from disttest._observer.interceptors import Interceptor, Invocation, Proceed
 from disttest._observer.training.listener import Forward, Listener, current_site
 from disttest._protocol.events import BlindSpot, Observation
 from disttest._torch import hooks, training
-from disttest._torch.hook import hide_from_compiler
+from disttest._torch.hook import hide_from_compiler, problem_of
 
 __tracebackhide__ = True
 
@@ -91,7 +91,7 @@ class TrainingHooks:
             try:
                 event(listener)
             except Exception as error:  # The test must go on as it would without the listener.
-                reason = f"the training could not be followed ({error!r})"
+                reason = f"the training could not be followed ({problem_of(error)})"
                 spot = BlindSpot(listener.observation, reason, _REMEDY, current_site())
                 self._blind_spots.setdefault(spot.observation, spot)
                 self._listeners = [each for each in self._listeners if each is not listener]

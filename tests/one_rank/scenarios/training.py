@@ -186,6 +186,16 @@ def test_last_update_not_broadcast(world):
     train(network(), steps=1, kind=sharded)
 
 
+def test_shard_changed_at_the_end(world):
+    """A slice of a mesh cannot name its ranks once the group is gone."""
+    mesh = init_device_mesh("cpu", (world.size, 1), mesh_dim_names=("data", "model"))
+    model, kept = fully_shard(network(), mesh=mesh["data"]), []
+    train(model, kind=lambda *args: kept.append(torch.optim.SGD(*args)) or kept[0])
+    if world.rank == 1:
+        model[0].weight.to_local().data.zero_()
+    dist.destroy_process_group()
+
+
 def test_buffer(world):
     train(DistributedDataParallel(network(RunningMean())), (world.rank, world.size))
 
