@@ -1,8 +1,9 @@
-"""Replicas of a parameter that still differ when the test ends or their model is dropped."""
+"""Replicas that differ when the test ends or drops them, or did until a last load hid it."""
 
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ _SAME_UPDATES = (
     "Clip, load and change gradients, weights and the optimizer's state alike on all ranks"
 )
 _FOR_DTENSORS = "For a DTensor, check that a Partial gradient is reduced before it is used"
+_NO_STEP = (Change.OUTSIDE_STEP, Change.AFTER_LAST_USE)
 
 
 class _Cause(NamedTuple):
@@ -77,11 +79,16 @@ def _run(evidence: Evidence) -> Iterator[Finding]:
             models[end.key][rank] = end
     firsts: dict[str, Finding] = {}
     for ends in models.values():
-        if len(ends) == len(ends[min(ends)].members) and (names := _differing(ends)):
+        if len(ends) != len(ends[min(ends)].members):
+            continue
+        if names := _differing(ends):
             parting = _Parting(ends)
             if not _is_legal(parting, names) and _is_no_consequence(parting, evidence):
                 finding = _finding(parting, names)
                 firsts.setdefault(finding.kind, finding)
+        elif hidden := _hidden_by_a_load(ends):
+            finding = _finding(hidden, ())
+            firsts.setdefault(finding.kind, finding)
     yield from firsts.values()
 
 
@@ -92,6 +99,30 @@ def _differing(ends: Mapping[int, ModelEnded]) -> list[str]:
         for name, replica in first.items()
         if any(name in each and each[name].digest != replica.digest for each in others)
     ]
+
+
+def _hidden_by_a_load(ends: Mapping[int, ModelEnded]) -> _Parting | None:
+    """Where ranks parted for good, if they then all loaded weights that only one had trained.
+
+    After a broadcast, or an earlier average, they were meant to differ.
+    """
+    if any(end.may_be_broadcast for end in ends.values()):
+        return None
+    trained, loaded = {}, set()
+    for rank, end in ends.items():
+        history = list(end.history)
+        while len(history) > 1 and history[-1].change in _NO_STEP:
+            loaded.add(history.pop().checksum)
+        trained[rank] = dataclasses.replace(end, history=tuple(history))
+    parting = _Parting(trained)
+    own = parting.later.values()
+    is_loaded = any(each.checksum in loaded for later in own for each in later)
+    together = {
+        tuple(each.checksum for each in end.history[: -len(parting.later[rank])])
+        for rank, end in trained.items()
+    }
+    is_lasting = len(together) == 1 and all(len(later) > 1 for later in own)
+    return parting if is_loaded and is_lasting and parting.went_as_far else None
 
 
 def _is_legal(parting: _Parting, names: Sequence[str]) -> bool:
@@ -121,19 +152,26 @@ def _is_no_consequence(parting: _Parting, evidence: Evidence) -> bool:
 
 
 def _finding(parting: _Parting, names: Sequence[str]) -> Finding:
-    sides = collections.defaultdict(list)
+    """`names` are the parameters that differ in the end, and so none after a load."""
+    sides: dict[object, list[int]] = collections.defaultdict(list)
     for rank, end in parting.ends.items():
-        if names[0] in end.replicas:
+        if not names:
+            sides[end.history[-1].checksum].append(rank)
+        elif names[0] in end.replicas:
             sides[end.replicas[names[0]].digest].append(rank)
     # Of two sides as large, the one that changed first is the odd one.
-    moved = parting.with_change(Change.OUTSIDE_STEP, Change.AFTER_LAST_USE)
+    moved = parting.with_change(*_NO_STEP)
     usual = max(sides.values(), key=lambda side: (len(side), side[0] not in moved))
     odd = [rank for rank in parting.ends if rank not in usual]
-    cause = _cause(parting, names[0], odd[0], usual[0])
+    cause = _cause(parting, names, odd[0], usual[0])
     blamed = tuple(cause.ranks or odd)
     others = [rank for rank in parting.ends if rank not in blamed]
     where = f"from its replica on {wording.ranks(others)}" if others else "between these ranks"
-    summary = f"{names[0]} has differed {where} {_since(parting)}"
+    if names:
+        summary = f"{names[0]} has differed {where} {_since(parting)}"
+    else:
+        summary = f"until all ranks loaded one's weights, the model had differed {where}"
+        summary += f" {_since(parting)}"
     if parting.ends[odd[0]].has_own_hook and cause.remedies[0] is _SAME_UPDATES:
         reason = f"{summary}, which DDP's comm hook may or may not intend"
         remedy = "If the hook should give all ranks the same gradients, mend it"
@@ -171,7 +209,7 @@ def _skipping_ranks(parting: _Parting) -> list[int]:
     ]
 
 
-def _cause(parting: _Parting, name: str, odd: int, usual: int) -> _Cause:
+def _cause(parting: _Parting, names: Sequence[str], odd: int, usual: int) -> _Cause:
     ends, first = parting.ends, parting.first
     site = (first.get(odd) or first.get(usual) or ends[odd].history[-1]).site
     if not parting.last:
@@ -188,7 +226,7 @@ def _cause(parting: _Parting, name: str, odd: int, usual: int) -> _Cause:
         remedy = "Run the last forward and backward pass before each step outside no_sync()"
         words = "the last forward pass before the step was under no_sync()"
         return _Cause(words, first[ranks[0]].site, [remedy], ranks)
-    moved = parting.with_change(Change.OUTSIDE_STEP, Change.AFTER_LAST_USE)
+    moved = parting.with_change(*_NO_STEP)
     if ranks := [rank for rank in moved if first[rank].step == parting.step]:
         is_at_end = first[ranks[0]].site == ends[ranks[0]].history[0].site
         when = "some time after this line" if is_at_end else "before this forward pass"
@@ -208,7 +246,7 @@ def _cause(parting: _Parting, name: str, odd: int, usual: int) -> _Cause:
             here, there = (", ".join(map(repr, each)) for each in rates)
         remedy = "Give all ranks one learning rate, and a scheduler a metric that is reduced first"
         return _Cause(f"its learning rate was {here}, but {there} there", site, [remedy])
-    if ends[odd].is_ddp and not ends[odd].replicas[name].is_averaged:
+    if names and ends[odd].is_ddp and not ends[odd].replicas[names[0]].is_averaged:
         words = "DDP does not average it, since it was frozen or absent when the model was wrapped"
         return _Cause(words, site, ["Add or unfreeze parameters first, and then wrap the model"])
     remedies = [_SAME_UPDATES, *[_FOR_DTENSORS] * (not ends[odd].is_ddp)]

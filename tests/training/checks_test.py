@@ -83,6 +83,14 @@ def test_a_load_is_not_taken_for_the_average_of_local_sgd(run):
     assert ["no_sync()" in each.partition("\n")[0] for each in reports] == [True, True]
 
 
+def test_a_last_load_on_all_ranks_hides_no_drift(run):
+    lines = [each.partition("\n")[0] for each in run.not_passed("test_bug_hidden_by").values()]
+    assert len(lines) == 2, run.output
+    for line in lines:
+        assert f"{LINES['forward']}: until all ranks loaded one's weights" in line
+        assert "since step 2: this forward pass went round DDP" in line
+
+
 def test_replicas_that_were_never_equal(run):
     assert "began with different values" in run["test_bug_unseeded"].first_line
 

@@ -50,6 +50,8 @@ class Model:
         """A step has come with no such pass before it."""
         self.bypass: Site | None = None
         self.steps = 0
+        self.copied_elements = 0
+        """Those in broadcasts, sends and receives since the last step."""
         self._names = names
         self._history = History()
         self._forwards = self._synced_forwards = 0
@@ -122,7 +124,7 @@ class Model:
             self.steps += 1
             self._in_step.clear()
         self._in_step.add(optimizer)
-        self._stepped_at = self._forwards
+        self._stepped_at, self.copied_elements = self._forwards, 0
         rates = (group.get("lr") for group in optimizer.param_groups)
         self._rates = tuple({each: 0 for each in rates if isinstance(each, float)})[:_MOST_RATES]
         if share:
@@ -158,6 +160,7 @@ class Model:
             gradients is Gradients.UP_TO_THE_USER,
             was_collected,
             self.bypass,
+            self.copied_elements >= self._elements,
         )
 
     def _kind_of_step(self) -> Change:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import gc
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -15,13 +16,16 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from disttest._observer.call_table import CallTable
+from disttest._observer.interceptors import Invocation
 from disttest._observer.training.listener import Forward, Listener, current_site, parameters_of
 from disttest._observer.training.models import Model
 from disttest._platform import tensors
 from disttest._torch import training
 from disttest._torch.hook import hide_from_compiler
-from disttest._trace.calls import Site
+from disttest._trace.calls import Family, Site
 from disttest._trace.journal import Journal
+
+_COPYING = (Family.BROADCAST, Family.SEND, Family.RECV)
 
 
 class Replicas(Listener):
@@ -68,6 +72,11 @@ class Replicas(Listener):
             self._follow(wrapper, forward.members, "old")  # A copy, or from before this test.
         for model in self._held_by(wrapper):
             model.forward(forward)
+
+    def called(self, invocation: Invocation) -> None:
+        if (call := invocation.known.call).family in _COPYING:
+            for model in list(self._models.values()):
+                model.copied_elements += sum(map(math.prod, call.shapes))
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if optimizer not in self._searched:

@@ -141,7 +141,7 @@ def run_trainer(world, kind):
         eval_strategy="epoch",
         save_strategy="epoch",
         save_total_limit=1,
-        load_best_model_at_end=kind is transformers.Trainer,
+        load_best_model_at_end=True,
         optim="sgd",
         learning_rate=0.1,
         report_to=[],

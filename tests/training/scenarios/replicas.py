@@ -395,3 +395,48 @@ def test_bug_no_sync_around_a_load(is_from_the_start):
         dist.broadcast_object_list(saved)
         model.load_state_dict(saved[0])
         train(model)
+
+
+def load_first_ranks(world, model, weights):
+    if world.rank == 0:
+        torch.save(weights, world.tmp_path / "best.pt")
+    dist.barrier()
+    model.load_state_dict(torch.load(world.tmp_path / "best.pt"))
+
+
+@pytest.mark.parametrize("best_step", [0, 2])
+def test_bug_hidden_by_a_load(world, best_step):
+    """The second is the last step, so that the load changes nothing on the first rank."""
+    model, states = wrapped(), []
+    train(model, optimizer := sgd(model), steps=1)
+    for _ in range(3):
+        train(model.module, optimizer, steps=1)
+        states.append(copy.deepcopy(model.state_dict()))
+    load_first_ranks(world, model, states[best_step])
+
+
+@pytest.mark.parametrize("is_pickled", [False, True])
+def test_legal_drift_that_a_broadcast_ends(is_pickled):
+    with (model := wrapped()).no_sync():
+        train(model)
+    if is_pickled:
+        dist.broadcast_object_list(saved := [model.state_dict()])
+        model.load_state_dict(saved[0])
+    for each in () if is_pickled else model.parameters():
+        dist.broadcast(each.data, 0)
+
+
+def test_legal_adaptation_that_is_undone(world):
+    train(model := wrapped())
+    before = copy.deepcopy(model.state_dict())
+    train(model.module)
+    load_first_ranks(world, model, before)
+
+
+def test_legal_local_sgd_that_loads_its_best(world):
+    optimizer = sgd(model := wrapped())
+    with model.no_sync():
+        train(model, optimizer)
+        average(model)
+        train(model, optimizer)
+    load_first_ranks(world, model, model.state_dict())
