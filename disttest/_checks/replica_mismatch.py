@@ -137,6 +137,8 @@ def _is_legal(parting: _Parting, names: Sequence[str]) -> bool:
         Change.AFTER_LAST_USE
     ):
         return False
+    if lowest.is_averaged_by_hand:
+        return True  # Only the steps showed that they were replicas.
     if any(end.was_collected for end in unchanged):
         return True  # That rank's last look came earlier than the others'.
     # After the training, the first rank may put in the weights to export: an average, the best
@@ -199,7 +201,7 @@ def _since(parting: _Parting) -> str:
 def _skipping_ranks(parting: _Parting) -> list[int]:
     """Those that ran the forward pass of the first step that differs, but not the step."""
     ends, first = parting.ends, parting.first
-    if parting.earliest < parting.step:
+    if parting.earliest < parting.step or not any(end.forwards for end in ends.values()):
         return [rank for rank in ends if ends[rank].steps < max(e.steps for e in ends.values())]
     due = min((each.forwards for each in first.values()), default=0)
     return [
@@ -249,7 +251,8 @@ def _cause(parting: _Parting, names: Sequence[str], odd: int, usual: int) -> _Ca
     if names and ends[odd].is_ddp and not ends[odd].replicas[names[0]].is_averaged:
         words = "DDP does not average it, since it was frozen or absent when the model was wrapped"
         return _Cause(words, site, ["Add or unfreeze parameters first, and then wrap the model"])
-    remedies = [_SAME_UPDATES, *[_FOR_DTENSORS] * (not ends[odd].is_ddp)]
+    has_dtensors = not (ends[odd].is_ddp or ends[odd].is_averaged_by_hand)
+    remedies = [_SAME_UPDATES, *[_FOR_DTENSORS] * has_dtensors]
     words = "the optimizer got other gradients, or had another state"
     return _Cause(words if ends[odd].steps else "it got another update", site, remedies)
 

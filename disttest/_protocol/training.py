@@ -64,6 +64,7 @@ class ModelEnded(Observed):
     position: int
     """The length of the rank's journal."""
     is_ddp: bool
+    is_averaged_by_hand: bool
     has_own_hook: bool
     """A comm hook of the user's decides what becomes of the gradients."""
     was_collected: bool

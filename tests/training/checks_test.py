@@ -20,6 +20,7 @@ LINES = {
     "evaluation": marked_line(DATA, "evaluate", "loop"),
     "skipped": marked_line(DATA, "skip", "forward"),
 }
+REDUCTIONS = ("one_by_one", "flattened")
 # The ranks, the line, the parameter, the step, and words of the cause.
 MISMATCHES = {
     "gradient": ("rank 0", "step", "2.bias", "step 2", "other gradients"),
@@ -42,6 +43,8 @@ MISMATCHES = {
     "changed_after_join": ("rank 0", "made", "0.weight", "step", "outside the optimizer's"),
     "first_rank_loads_and_all_evaluate": ("rank 0", "made", "0.weight", "step 3", "outside the"),
     "first_rank_resumes": ("rank 0", "forward", "0.weight", "before step 1", "outside the"),
+    "by_hand_skipped_step": ("rank 1", "step", "0.weight", "step 2", "skipped that step (2 steps"),
+    "by_hand_first_rank_loads": ("rank 0", "step", "0.weight", "step 3", "outside the"),
     "unfrozen_late": ("ranks 1-2", "step", "0.weight", "step 1", "frozen or absent"),
 }
 
@@ -92,7 +95,8 @@ def test_a_last_load_on_all_ranks_hides_no_drift(run):
 
 
 def test_replicas_that_were_never_equal(run):
-    assert "began with different values" in run["test_bug_unseeded"].first_line
+    for test in ("unseeded", *(f"by_hand_unseeded[{each}-gloo-w3]" for each in REDUCTIONS)):
+        assert "began with different values" in run[f"test_bug_{test}"].first_line
 
 
 def test_replicas_that_a_hook_of_the_users_keeps_apart_are_not_checked(run):

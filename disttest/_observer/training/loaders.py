@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 
 from disttest._observer.interceptors import Invocation
 from disttest._observer.training.contents import Contents, contents_of
-from disttest._observer.training.listener import Forward, Listener, parameters_of
+from disttest._observer.training.listener import Forward, Listener
 from disttest._observer.training.passes import MOST_BATCHES, Pass
+from disttest._observer.training.reductions import Reductions
 from disttest._platform import tensors
 from disttest._protocol.events import Observation
 from disttest._protocol.training import CountedPadding, RepeatedShuffle
@@ -22,7 +23,6 @@ from disttest._trace.calls import Call, Family, Site
 
 MOST_PASSES = 32
 _MOST_SOURCES = 8
-_MOST_REDUCTIONS = 4096
 _AVERAGING = (Family.ALL_REDUCE, Family.REDUCE_SCATTER)
 _SPLITTING = (Family.ALL_TO_ALL, Family.SEND, Family.RECV)
 
@@ -45,8 +45,8 @@ class Loaders(Listener):
         self._awaiting_step: list[tuple[int, ...]] = []
         """The groups that have averaged gradients of a model in eval mode, as an attack needs."""
         self._ddp_groups: set[tuple[int, ...]] = set()
-        self._reduced: dict[tuple[int, ...], list[tuple[int, int, Contents]]] = {}
-        """By group, the address and size of what was reduced by hand for the latest batch."""
+        self._reduced = Reductions[Contents]()
+        """What was reduced by hand for the latest batch."""
         self._compared: list[Pass] = []
         self._shuffled = weakref.WeakKeyDictionary[object, collections.deque[Pass]]()
         """For each model or optimizer, the last pass of each sampler that it was trained on."""
@@ -66,7 +66,7 @@ class Loaders(Listener):
         if self._has_evaluated:  # The batches before this one were for that.
             self._fresh.clear()
         self._has_evaluated = False
-        self._latest, self._reduced = current, {}
+        self._latest, self._reduced = current, Reductions()
         self._evaluation = current if current.padding else None
         if is_for_training and current not in self._fresh:
             self._fresh.append(current)
@@ -125,16 +125,14 @@ class Loaders(Listener):
             members = self._awaiting_step.pop()
             for each in self._sources:
                 self._train(each, model, members)
-        latest, reduced, self._reduced = self._latest, self._reduced, {}
+        latest, reduced, self._reduced = self._latest, self._reduced, Reductions()
         if latest is None or self._model is not None or latest.used >= latest.drawn:
             return
-        gradients = [each.grad for each in parameters_of(optimizer) if each.grad is not None]
         latest.used, latest.fed = latest.drawn, latest.fed + 1
         self._train(latest, optimizer, None)
-        for members, calls in reduced.items():
-            if averaged := _calls_for(gradients, calls):
-                self._train(latest, optimizer, members)
-                latest.add_inputs(averaged[0], is_only_source=False)
+        for members, contents in reduced.of(optimizer).items():
+            self._train(latest, optimizer, members)
+            latest.add_inputs(contents, is_only_source=False)
 
     def end(self) -> None:
         self._tell_padding()
@@ -148,14 +146,9 @@ class Loaders(Listener):
             self._model, self._sources = None, []
 
     def _note_reduction(self, latest: Pass, members: tuple[int, ...], tensor: torch.Tensor) -> None:
-        if latest.is_read and latest.used < latest.drawn <= MOST_BATCHES:
-            reduced = self._reduced.setdefault(members, [])
-            if (
-                len(reduced) < _MOST_REDUCTIONS
-                and type(tensor) is torch.Tensor
-                and not tensor.is_sparse
-            ):
-                reduced.append((id(tensor.untyped_storage()), tensor.numel(), contents_of(tensor)))
+        is_read = latest.is_read and latest.used < latest.drawn <= MOST_BATCHES
+        if is_read and self._reduced.takes(members, tensor):
+            self._reduced.add(members, tensor, contents_of(tensor))
 
     def _may_feed_again(self, source: Pass) -> bool:
         """It has given batches ahead, or its last one serves several forward passes."""
@@ -223,16 +216,3 @@ def _counts(call: Call) -> bool:
         frame.site.path.startswith("torchmetrics/") or frame.function == "Accelerator.gather"
         for frame in call.chain[-2:]
     )
-
-
-def _calls_for(
-    gradients: list[torch.Tensor], calls: list[tuple[int, int, Contents]]
-) -> list[Contents]:
-    """Those that reduced all the gradients, one by one or flattened. Else none."""
-    if any(type(each) is not torch.Tensor or each.is_sparse for each in gradients):
-        return []
-    storages = {id(each.untyped_storage()) for each in gradients}
-    if storages <= {storage for storage, _, _ in calls}:
-        return [contents for storage, _, contents in calls if storage in storages]
-    elements = sum(each.numel() for each in gradients)
-    return [contents for _, count, contents in calls if count == elements]

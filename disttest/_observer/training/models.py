@@ -44,6 +44,7 @@ class Model:
         self.key, self.members, self.site = key, members, site
         self.ids: set[int] = set()
         self.is_ddp = names is None
+        self.is_averaged_by_hand = False
         self.is_used = False
         """A forward pass has gone through the wrapper."""
         self.is_suspected = False
@@ -157,6 +158,7 @@ class Model:
             self._synced_forwards,
             position,
             self.is_ddp,
+            self.is_averaged_by_hand,
             gradients is Gradients.UP_TO_THE_USER,
             was_collected,
             self.bypass,

@@ -29,7 +29,7 @@ _COPYING = (Family.BROADCAST, Family.SEND, Family.RECV)
 
 
 class Replicas(Listener):
-    """The models of one test: each DDP wrapper's, and each optimizer's replicated DTensors."""
+    """The models of one test: those of DDP wrappers, and the replicas that optimizers hold."""
 
     def __init__(
         self, send: Callable[[object], None], call_table: CallTable, journal: Journal
@@ -57,7 +57,7 @@ class Replicas(Listener):
     def made_optimizer(self, optimizer: Optimizer) -> None:
         self._end_those_with(filter(tensors.is_dtensor, parameters_of(optimizer)))
         self._follow_dtensors(optimizer)
-        for model in self._with_any(parameters_of(optimizer)):
+        for model in self.with_any_of(optimizer):
             model.add_optimizer(optimizer)
 
     def freed(self, holder: DistributedDataParallel | Optimizer, by_collector: bool) -> None:
@@ -81,9 +81,9 @@ class Replicas(Listener):
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if optimizer not in self._searched:
             self._follow_dtensors(optimizer)
-        for model in self._with_any(parameters_of(optimizer)):
-            if not model.steps and model.holder_id == id(optimizer):
-                model.sample(optimizer, model.site)  # It may have been loaded since it was made.
+        for model in self.with_any_of(optimizer):
+            if (model.is_averaged_by_hand or not model.steps) and model.holder_id == id(optimizer):
+                model.sample(optimizer, model.site)  # It may have been loaded meanwhile.
             elif not (has_closure or model.is_suspected) and model.is_bypassed(optimizer):
                 gc.collect()  # Training alone is legal if the wrapper is garbage.
         for module, old in list(self._unwrapped.items()):
@@ -112,6 +112,19 @@ class Replicas(Listener):
             self._end(model, model.holder())
         if self._models:
             raise RuntimeError("a model was freed by a __del__ that does not call its base class's")
+
+    def with_any_of(self, optimizer: Optimizer) -> list[Model]:
+        return self._with_any(parameters_of(optimizer)) if self._models else []
+
+    def follow_averaged(self, optimizer: Optimizer, members: tuple[int, ...], kind: int) -> Model:
+        """Its parameters that have gradients. Only ranks that give the same `kind` are compared."""
+        averaged = [each for each in parameters_of(optimizer) if each.grad is not None]
+        model = self._follow(optimizer, members, kind, self._names_of(averaged))
+        model.is_averaged_by_hand = True
+        return model
+
+    def forget(self, model: Model) -> None:
+        self._models.pop(model.key, None)
 
     def _follow_dtensors(self, optimizer: Optimizer) -> None:
         self._searched.add(optimizer)
@@ -183,7 +196,7 @@ class Replicas(Listener):
             self._modules = weakref.WeakSet(each for each in modules if "_modules" in vars(each))
             names = _names_in(self._modules)
         return {
-            id(each): names.get(id(each), f"the optimizer's DTensor number {number}")
+            id(each): names.get(id(each), f"the optimizer's parameter number {number}")
             for number, each in enumerate(parameters, 1)
         }
 

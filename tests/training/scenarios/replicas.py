@@ -440,3 +440,74 @@ def test_legal_local_sgd_that_loads_its_best(world):
         average(model)
         train(model, optimizer)
     load_first_ranks(world, model, model.state_dict())
+
+
+def one_by_one(gradients):
+    for work in [dist.all_reduce(each, async_op=True) for each in gradients]:
+        work.wait()
+
+
+def flattened(gradients):
+    dist.all_reduce(flat := torch.cat([each.flatten() for each in gradients]))
+    for each, part in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
+        each.copy_(part.view_as(each))
+
+
+def train_by_hand(model, optimizer=None, reduce=one_by_one, before_step=lambda step: None):
+    def reduce_first(step):
+        reduce([each.grad for each in model.parameters() if each.grad is not None])
+        return before_step(step)
+
+    train(model, optimizer, before_step=reduce_first)
+
+
+@pytest.mark.parametrize("reduce", [one_by_one, flattened])
+def test_bug_by_hand_unseeded(reduce):
+    train_by_hand(nn.Linear(6, 6), reduce=reduce)
+
+
+def test_bug_by_hand_skipped_step():
+    train_by_hand(network(), before_step=on(1, 2, lambda: "skip"))
+
+
+def test_bug_by_hand_first_rank_loads(world):
+    train_by_hand(model := network(), optimizer := sgd(model))
+    if world.rank == 0:
+        model.load_state_dict(network().state_dict())
+    train_by_hand(model, optimizer)
+
+
+def test_legal_by_hand_with_parameters_of_its_own(world):
+    model = network()
+    model.unused = nn.Parameter(torch.randn(2))
+    model[0].bias.requires_grad_(False).fill_(world.rank)
+    train_by_hand(model, reduce=flattened)
+
+
+@pytest.mark.parametrize("how", ["same optimizer", "new optimizer", "no optimizer"])
+def test_legal_by_hand_and_then_alone(how):
+    optimizer = sgd(model := network())
+    train_by_hand(model, optimizer)
+    if how == "no optimizer":
+        model[0].weight.data.normal_()
+    else:
+        train(model, optimizer if how == "same optimizer" else None)
+
+
+def test_legal_by_hand_a_shard_of_equal_gradients(world):
+    optimizer = torch.optim.SGD([shard := nn.Parameter(torch.randn(2))], 0.1)
+    dist.all_reduce(gradient := torch.ones(6))
+    shard.grad = gradient.chunk(3)[world.rank]
+    optimizer.step()
+
+
+def test_legal_by_hand_each_rank_steps_its_own_bias(world):
+    model = network()
+    train_by_hand(model, torch.optim.SGD([model[world.rank].bias], 0.1))
+
+
+def test_legal_tensor_parallelism_whose_output_has_the_size_of_the_weight():
+    optimizer = sgd(shard := nn.Linear(6, 6, bias=False))
+    dist.all_reduce((output := shard(torch.ones(6, 6))).detach())
+    output.sum().backward()
+    optimizer.step()
