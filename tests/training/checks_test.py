@@ -20,7 +20,7 @@ LINES = {
     "evaluation": marked_line(DATA, "evaluate", "loop"),
     "skipped": marked_line(DATA, "skip", "forward"),
 }
-REDUCTIONS = ("one_by_one", "flattened")
+REDUCTIONS = ("one_by_one", "flattened", "in_buckets")
 # The ranks, the line, the parameter, the step, and words of the cause.
 MISMATCHES = {
     "gradient": ("rank 0", "step", "2.bias", "step 2", "other gradients"),

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
-
 from torch.optim import Optimizer
 
 from disttest._observer.interceptors import Invocation
@@ -24,12 +22,16 @@ class HandAveraging(Listener):
 
     def __init__(self, replicas: Replicas) -> None:
         self._replicas = replicas
-        self._reduced = weakref.WeakKeyDictionary[Optimizer, Reductions[None]]()
-        """Since its last step, for each that may still hold replicas."""
-        self._models = weakref.WeakKeyDictionary[Optimizer, list[Model]]()
+        self._reduced: dict[int, Reductions[None]] = {}
+        """Since its last step, by the id of each optimizer that may still hold replicas."""
+        self._models: dict[int, list[Model]] = {}
 
     def made_optimizer(self, optimizer: Optimizer) -> None:
-        self._reduced[optimizer] = Reductions()
+        self._reduced[id(optimizer)] = Reductions()
+
+    def freed(self, holder: object, by_collector: bool) -> None:
+        self._reduced.pop(id(holder), None)
+        self._models.pop(id(holder), None)
 
     def called(self, invocation: Invocation) -> None:
         call = invocation.known.call
@@ -41,21 +43,21 @@ class HandAveraging(Listener):
                         reduced.add(call.group.members, tensor, None)
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
-        reduced = self._reduced.pop(optimizer, None)
+        reduced = self._reduced.pop(id(optimizer), None)
         groups = [] if reduced is None or has_closure else reduced.of(optimizer)
-        if optimizer not in self._models:
+        if id(optimizer) not in self._models:
             is_new = not self._replicas.with_any_of(optimizer)
-            self._models[optimizer] = [
+            self._models[id(optimizer)] = [
                 self._replicas.follow_averaged(optimizer, members, _checksum(optimizer))
                 for members in groups
                 if len(members) > 1 and is_new and not _has_slices(optimizer)
             ]
-        kept = [each for each in self._models[optimizer] if each.members in groups]
+        kept = [each for each in self._models[id(optimizer)] if each.members in groups]
         for model in self._replicas.with_any_of(optimizer):
             if model.is_averaged_by_hand and model not in kept:  # As local SGD after its warm-up.
                 self._replicas.forget(model)
         if kept:
-            self._reduced[optimizer] = Reductions()
+            self._reduced[id(optimizer)] = Reductions()
 
 
 def _has_slices(optimizer: Optimizer) -> bool:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import itertools
+import weakref
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -15,8 +17,9 @@ _Note = TypeVar("_Note")
 
 
 class _Call(NamedTuple, Generic[_Note]):
-    storage_id: int
-    flat_length: int | None
+    storage: weakref.ref[torch.UntypedStorage]
+    flat_length: int
+    """0 for a tensor that cannot be a bucket of gradients."""
     note: _Note
 
 
@@ -30,27 +33,37 @@ class Reductions(Generic[_Note]):
         return _is_plain(tensor) and len(self._calls[members]) < _MOST_CALLS
 
     def add(self, members: tuple[int, ...], tensor: torch.Tensor, note: _Note) -> None:
-        length = len(tensor) if tensor.dim() == 1 else None
-        self._calls[members].append(_Call(id(tensor.untyped_storage()), length, note))
+        length = len(tensor) if tensor.dim() == 1 and len(tensor) > 1 else 0
+        self._calls[members].append(_Call(weakref.ref(tensor.untyped_storage()), length, note))
 
     def of(self, optimizer: Optimizer) -> dict[tuple[int, ...], _Note]:
-        """The groups that reduced all its gradients, one by one or flattened, with a first note."""
+        """The groups that reduced all its gradients, in place or in buckets, with a first note."""
         gradients = gradients_of(optimizer) if self._calls else []
         if not (gradients and all(map(_is_plain, gradients))):
             return {}
         storages = {id(each.untyped_storage()) for each in gradients}
         elements = sum(each.numel() for each in gradients)
         found = {}
-        for members, calls in self._calls.items():
-            if storages <= {each.storage_id for each in calls}:
-                found[members] = next(each.note for each in calls if each.storage_id in storages)
-            elif flattened := [each.note for each in calls if each.flat_length == elements]:
-                found[members] = flattened[0]
+        for members, calls in list(self._calls.items()):  # Another thread may add to it.
+            if storages <= {id(each.storage()) for each in calls}:
+                found[members] = next(each.note for each in calls if id(each.storage()) in storages)
+            elif first := _first_bucket(calls, elements):
+                found[members] = first.note
         return found
 
 
 def gradients_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [each.grad for each in parameters_of(optimizer) if each.grad is not None]
+
+
+def _first_bucket(calls: list[_Call[_Note]], elements: int) -> _Call[_Note] | None:
+    """That of consecutive flat tensors which have exactly so many elements together."""
+    buckets = [each for each in calls if each.flat_length]
+    offsets = list(itertools.accumulate((each.flat_length for each in buckets), initial=0))
+    ends = set(offsets)
+    return next(
+        (each for each, at in zip(buckets, offsets, strict=False) if at + elements in ends), None
+    )
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -453,6 +453,12 @@ def flattened(gradients):
         each.copy_(part.view_as(each))
 
 
+def in_buckets(gradients):
+    dist.all_reduce(torch.ones(3))
+    flattened(gradients[:1])
+    flattened(gradients[1:])
+
+
 def train_by_hand(model, optimizer=None, reduce=one_by_one, before_step=lambda step: None):
     def reduce_first(step):
         reduce([each.grad for each in model.parameters() if each.grad is not None])
@@ -461,7 +467,7 @@ def train_by_hand(model, optimizer=None, reduce=one_by_one, before_step=lambda s
     train(model, optimizer, before_step=reduce_first)
 
 
-@pytest.mark.parametrize("reduce", [one_by_one, flattened])
+@pytest.mark.parametrize("reduce", [one_by_one, flattened, in_buckets])
 def test_bug_by_hand_unseeded(reduce):
     train_by_hand(nn.Linear(6, 6), reduce=reduce)
 
