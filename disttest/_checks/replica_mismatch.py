@@ -172,7 +172,7 @@ def _finding(parting: _Parting, names: Sequence[str]) -> Finding:
     if names:
         summary = f"{names[0]} has differed {where} {_since(parting)}"
     else:
-        summary = f"until all ranks loaded one's weights, the model had differed {where}"
+        summary = f"until they all loaded one rank's weights, the model had differed {where}"
         summary += f" {_since(parting)}"
     if parting.ends[odd[0]].has_own_hook and cause.remedies[0] is _SAME_UPDATES:
         reason = f"{summary}, which DDP's comm hook may or may not intend"

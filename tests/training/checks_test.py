@@ -90,7 +90,7 @@ def test_a_last_load_on_all_ranks_hides_no_drift(run):
     lines = [each.partition("\n")[0] for each in run.not_passed("test_bug_hidden_by").values()]
     assert len(lines) == 2, run.output
     for line in lines:
-        assert f"{LINES['forward']}: until all ranks loaded one's weights" in line
+        assert f"{LINES['forward']}: until they all loaded one rank's weights" in line
         assert "since step 2: this forward pass went round DDP" in line
 
 
