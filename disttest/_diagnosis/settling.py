@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Sequence
 
 from disttest._diagnosis import deadlock
 from disttest._evidence.records import RankRecord, Rules
 from disttest._evidence.waits import Wait, Waits
+from disttest._protocol.events import Raised
+
+# The words of the system, of torch.save and of transformers.
+_MISSING_FILE = re.compile("No such file|does not exist|no file named")
 
 
 class GracePeriod(enum.Enum):
@@ -52,8 +57,7 @@ def patience(
         is_covered = all(mark and mark.class_names is None for mark in marks)
         return GracePeriod.EXPECTED if is_covered else GracePeriod.WHOLE
     has_cause = any(
-        rules.died_badly(record) or any(not each.lost_peer for each in record.raised)
-        for record in records
+        rules.died_badly(record) or any(map(_is_cause, record.raised)) for record in records
     )
     is_brief = has_cause and not rules.ends_gang and not any(each.failing for each in waited_for)
     return GracePeriod.BRIEF if is_brief else GracePeriod.LONG
@@ -81,6 +85,12 @@ def unsettled(
         for record in records
         if record.is_at_work and (record.failing or record.rank not in settled)
     ]
+
+
+def _is_cause(raised: Raised) -> bool:
+    """A missing file is only the sign of a race, if another rank is about to make it."""
+    lacks_file = raised.class_name == "FileNotFoundError" or _MISSING_FILE.search(raised.message)
+    return not (raised.lost_peer or lacks_file)
 
 
 def _is_only_ending_job(records: Sequence[RankRecord], rules: Rules) -> bool:

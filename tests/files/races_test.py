@@ -12,6 +12,7 @@ RACES, LEGAL, SAVES = (SCENARIOS / f"{name}.py" for name in ("races", "legal", "
 WORDS = {
     "test_folder_made_by_one": "writes step/1.pt, but rank 0 makes the folder step",
     "test_folder_made_too_late": "writes step/1.pt, but rank 0 makes the folder step",
+    "test_the_folders_maker_is_slow": "writes step/1.pt, but rank 0 makes the folder step",
     "test_load_after_save": "reads model.pt, but rank 0 writes it",
     "test_all_save_their_own": "writes model.pt, but rank 1 gives it other bytes",
     "test_all_dump_their_own": "writes metrics.json, but rank 1 gives it other bytes",
@@ -30,7 +31,7 @@ WORDS = {
         (
             *("test_flag_before_the_data", "test_another_key_of_a_store"),
             *("test_barrier_still_in_flight", "test_barrier_of_a_subgroup"),
-            "test_broadcast_the_other_way",
+            *("test_broadcast_the_other_way", "test_the_writer_is_slow"),
         ),
         "reads data, but rank [01] writes it",
     ),

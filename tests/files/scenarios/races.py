@@ -231,3 +231,19 @@ def test_download_by_one(world, folder, in_turn):
             torch.hub.download_url_to_file(f"file://{__file__}", f"{folder}/data")  # change
         else:
             (folder / "data").read_text()  # use
+
+
+def test_the_writer_is_slow(world, folder):
+    if world.rank == 1:
+        (folder / "data").read_text()  # use
+    elif world.rank == 0:
+        time.sleep(1)  # Longer than ranks get after other failures.
+        (folder / "data").write_text("1")  # change
+
+
+def test_the_folders_maker_is_slow(world, folder):
+    if world.rank == 1:
+        torch.save(1, folder / "step" / "1.pt")  # use
+    elif world.rank == 0:
+        time.sleep(1)
+        (folder / "step").mkdir()  # change
