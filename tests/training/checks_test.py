@@ -119,6 +119,7 @@ def test_a_rank_that_raised_is_not_blamed_for_the_step_that_it_missed(run):
         ("same_data_trained_in_eval_mode", "ranks 0-1: SameData"),
         ("same_data_under_fsdp", "ranks 0-1: SameData"),
         ("same_data_averaged_by_hand", "ranks 0-1: SameData"),
+        ("same_data_averaged_in_a_stack", "ranks 0-1: SameData"),
         ("same_data_on_two_of_three", "ranks 0, 2: SameData"),
         ("same_data_in_the_second_epoch", "ranks 0-1: SameData"),
         ("same_shuffle_of_new_samplers", "ranks 0-1: SameShuffle"),

@@ -130,7 +130,7 @@ class Loaders(Listener):
             return
         latest.used, latest.fed = latest.drawn, latest.fed + 1
         self._train(latest, optimizer, None)
-        for members, contents in reduced.of(optimizer).items():
+        for members, contents in reduced.of(optimizer, any_shape=True).items():
             self._train(latest, optimizer, members)
             latest.add_inputs(contents, is_only_source=False)
 

@@ -18,8 +18,8 @@ _Note = TypeVar("_Note")
 
 class _Call(NamedTuple, Generic[_Note]):
     storage: weakref.ref[torch.UntypedStorage]
-    flat_length: int
-    """0 for a tensor that cannot be a bucket of gradients."""
+    elements: int
+    is_flat: bool
     note: _Note
 
 
@@ -33,11 +33,14 @@ class Reductions(Generic[_Note]):
         return _is_plain(tensor) and len(self._calls[members]) < _MOST_CALLS
 
     def add(self, members: tuple[int, ...], tensor: torch.Tensor, note: _Note) -> None:
-        length = len(tensor) if tensor.dim() == 1 and len(tensor) > 1 else 0
-        self._calls[members].append(_Call(weakref.ref(tensor.untyped_storage()), length, note))
+        storage, is_flat = weakref.ref(tensor.untyped_storage()), tensor.dim() == 1
+        self._calls[members].append(_Call(storage, tensor.numel(), is_flat, note))
 
-    def of(self, optimizer: Optimizer) -> dict[tuple[int, ...], _Note]:
-        """The groups that reduced all its gradients, in place or in buckets, with a first note."""
+    def of(self, optimizer: Optimizer, any_shape: bool = False) -> dict[tuple[int, ...], _Note]:
+        """The groups that reduced all its gradients, in place or in buckets, with a first note.
+
+        With `any_shape`, one tensor of their size counts too, though it may be an activation.
+        """
         gradients = gradients_of(optimizer) if self._calls else []
         if not (gradients and all(map(_is_plain, gradients))):
             return {}
@@ -47,6 +50,8 @@ class Reductions(Generic[_Note]):
         for members, calls in list(self._calls.items()):  # Another thread may add to it.
             if storages <= {id(each.storage()) for each in calls}:
                 found[members] = next(each.note for each in calls if id(each.storage()) in storages)
+            elif any_shape and (whole := [each for each in calls if each.elements == elements]):
+                found[members] = whole[0].note
             elif first := _first_bucket(calls, elements):
                 found[members] = first.note
         return found
@@ -58,8 +63,8 @@ def gradients_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def _first_bucket(calls: list[_Call[_Note]], elements: int) -> _Call[_Note] | None:
     """That of consecutive flat tensors which have exactly so many elements together."""
-    buckets = [each for each in calls if each.flat_length]
-    offsets = list(itertools.accumulate((each.flat_length for each in buckets), initial=0))
+    buckets = [each for each in calls if each.is_flat and each.elements > 1]
+    offsets = list(itertools.accumulate((each.elements for each in buckets), initial=0))
     ends = set(offsets)
     return next(
         (each for each, at in zip(buckets, offsets, strict=False) if at + elements in ends), None

@@ -80,6 +80,17 @@ def test_bug_same_data_averaged_by_hand():
     train(model, whole(), before_step=averaging(*model.parameters()))
 
 
+def test_bug_same_data_averaged_in_a_stack():
+    def average():
+        dist.all_reduce(stack := torch.stack([each.weight.grad for each in model]))
+        for layer, gradient in zip(model, stack, strict=True):
+            layer.weight.grad.copy_(gradient)
+
+    model = network()
+    optimizer = torch.optim.SGD([each.weight for each in model], lr=0.1)
+    train(model, whole(), before_step=average, optimizer=optimizer)
+
+
 @pytest.mark.distributed(world_size=3)
 def test_bug_same_data_on_two_of_three(world):
     train(wrapped(), split(num_replicas=2, rank=world.rank % 2))
