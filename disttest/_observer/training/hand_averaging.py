@@ -6,11 +6,9 @@ from torch.optim import Optimizer
 
 from disttest._observer.interceptors import Invocation
 from disttest._observer.training.listener import Listener
-from disttest._observer.training.models import Model
+from disttest._observer.training.models import Model, checksum_of
 from disttest._observer.training.reductions import Reductions, gradients_of
 from disttest._observer.training.replicas import Replicas
-from disttest._platform import tensors
-from disttest._torch import training
 from disttest._trace.calls import Family
 
 
@@ -48,7 +46,9 @@ class HandAveraging(Listener):
         if id(optimizer) not in self._models:
             is_new = not self._replicas.with_any_of(optimizer)
             self._models[id(optimizer)] = [
-                self._replicas.follow_averaged(optimizer, members, _checksum(optimizer))
+                self._replicas.follow_averaged(
+                    optimizer, members, int(checksum_of(gradients_of(optimizer)))
+                )
                 for members in groups
                 if len(members) > 1 and is_new and not _has_slices(optimizer)
             ]
@@ -65,9 +65,3 @@ def _has_slices(optimizer: Optimizer) -> bool:
     gradients = gradients_of(optimizer)
     storages = {id(each.untyped_storage()): each.untyped_storage().nbytes() for each in gradients}
     return 2 * sum(each.nbytes for each in gradients) <= sum(storages.values())
-
-
-@training.unobserved()
-def _checksum(optimizer: Optimizer) -> int:
-    parts = [part for each in gradients_of(optimizer) for part in tensors.plain_parts(each)]
-    return int(tensors.checksum(parts))

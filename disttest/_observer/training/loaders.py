@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from disttest._observer.interceptors import Invocation
 from disttest._observer.training.contents import Contents, contents_of
 from disttest._observer.training.listener import Forward, Listener
+from disttest._observer.training.models import checksum_of
 from disttest._observer.training.passes import MOST_BATCHES, Pass
 from disttest._observer.training.reductions import Reductions
-from disttest._platform import tensors
 from disttest._protocol.events import Observation
 from disttest._protocol.training import CountedPadding, RepeatedShuffle
 from disttest._torch import hooks, training
@@ -204,8 +204,7 @@ class Loaders(Listener):
 @training.unobserved()
 def _fingerprint(model: torch.nn.Module) -> int:
     trained = [each for each in model.parameters() if each.requires_grad]
-    ends = (part for each in (*trained[:1], *trained[-1:]) for part in tensors.plain_parts(each))
-    return int(tensors.checksum(list(ends)))
+    return int(checksum_of([*trained[:1], *trained[-1:]]))
 
 
 def _counts(call: Call) -> bool:

@@ -89,7 +89,7 @@ class Model:
             change, site = self._kind_of_step(), self.site
         step = self.steps or self._synced_forwards
         weights = Weights(0, step, step, self._synced_forwards, change, site, self._rates)
-        self._history.add(_checksum(parameters), weights)
+        self._history.add(checksum_of(parameters), weights)
 
     def forward(self, forward: Forward) -> None:
         self.is_used = True
@@ -172,12 +172,12 @@ class Model:
 def _probe(wrapper: Any) -> torch.Tensor:
     """Enough to tell that all weights were replaced, and cheap enough for an evaluation."""
     first = next((each for each in wrapper.module.parameters() if each.requires_grad), None)
-    return _checksum([] if first is None else [first])
+    return checksum_of([] if first is None else [first])
 
 
 @training.unobserved()
-def _checksum(parameters: Iterable[torch.Tensor]) -> torch.Tensor:
-    return tensors.checksum([part for each in parameters for part in tensors.plain_parts(each)])
+def checksum_of(values: Iterable[torch.Tensor]) -> torch.Tensor:
+    return tensors.checksum([part for each in values for part in tensors.plain_parts(each)])
 
 
 @training.unobserved()
