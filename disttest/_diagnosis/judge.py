@@ -15,6 +15,11 @@ from disttest._evidence.finding import NOT_CHECKED, Finding
 from disttest._evidence.records import Deadlocked, Interrupted
 from disttest._protocol.events import Health, Origin
 
+_LEAVE_TOGETHER = (
+    "Wait for all calls, and call dist.barrier(), before a rank destroys a group or exits: a call, "
+    "new_group too, can return on one rank while another still needs the connection"
+)
+
 
 def judge(evidence: Evidence) -> Verdict:
     return _Judge(evidence).verdict()
@@ -179,7 +184,9 @@ def _source_of_lost_connection(lost: Finding, evidence: Evidence) -> list[Findin
     summary = "finished and left its group while others were still using it"
     missed = next((each for each in evidence.matching.incomplete if {*left} & {*each.absent}), None)
     if missed is None:
-        return [Finding("CommunicationError", left, None, summary, error=lost.error), lost]
+        summary += f", and cut off {wording.ranks(lost.ranks)}{wording.at(lost.site)}"
+        facts = ("CommunicationError", left, None, summary)
+        return [Finding(*facts, advice=(_LEAVE_TOGETHER,), error=lost.error), lost]
     left, call = tuple(rank for rank in left if rank in missed.absent), missed.call
     summary += f", and never came to the {wording.operation(call)}{wording.at(call.site)}"
     facts = ("CommunicationError", left, None, summary)

@@ -7,6 +7,7 @@ REPORT = "rank 1: CommunicationError: finished and left its group while others w
 
 def test_bug(world):
     group = dist.new_group()
+    dist.barrier(group)
     if world.rank == 0:
         dist.barrier(group)  # BUG
     dist.destroy_process_group()
@@ -14,5 +15,6 @@ def test_bug(world):
 
 def test_fixed():
     group = dist.new_group()
+    dist.barrier(group)
     dist.barrier(group)
     dist.destroy_process_group()

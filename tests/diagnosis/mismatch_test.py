@@ -52,6 +52,7 @@ def test_a_wrong_result_is_shown_as_a_consequence(run):
         ("test_leaves_a_collective", "rank 1: UnfinishedWork"),
         ("test_leaves_a_functional_collective", "rank 1: UnfinishedWork"),
         ("test_leaves_its_own_group", "rank 1: CommunicationError: finished and left its group"),
+        ("test_leaves_during_a_call", "ranks 1-2: CommunicationError: finished and left"),
         ("test_peer_outside_the_world", "rank 1: RankOutOfBounds"),
         ("test_destroyed_group", "ranks 0-2: ProcessGroupNotFound"),
     ],

@@ -134,6 +134,20 @@ def test_leaves_its_own_group(world):
     dist.destroy_process_group()
 
 
+@pytest.mark.distributed(init=False)
+def test_leaves_during_a_call(world):
+    dist.init_process_group("gloo")
+    store = dist.group.WORLD.get_group_store()
+    dist.barrier()
+    if world.rank == 0:
+        store.wait(["1 left", "2 left"])
+        dist.recv(torch.ones(1), src=1)  # here
+    if world.rank == 1:
+        dist.isend(torch.ones(1), dst=0)
+    dist.destroy_process_group()
+    store.set(f"{world.rank} left", "")
+
+
 def test_leaves_a_send(world):
     if world.rank == 1:
         dist.isend(torch.full((1,), 666.0), dst=0)  # here
