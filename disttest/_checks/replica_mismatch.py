@@ -104,9 +104,9 @@ def _differing(ends: Mapping[int, ModelEnded]) -> list[str]:
 def _hidden_by_a_load(ends: Mapping[int, ModelEnded]) -> _Parting | None:
     """Where ranks parted for good, if they then all loaded weights that only one had trained.
 
-    After a broadcast, or an earlier average, they were meant to differ.
+    After a call that carried them, or an earlier average, they were meant to differ.
     """
-    if any(end.may_be_broadcast for end in ends.values()):
+    if any(end.may_be_sent for end in ends.values()):
         return None
     trained, loaded = {}, set()
     for rank, end in ends.items():

@@ -71,8 +71,8 @@ class ModelEnded(Observed):
     """The garbage collector freed it, and so at no particular line."""
     bypass: Site | None
     """The line of a forward pass that did not go through DDP."""
-    may_be_broadcast: bool
-    """Since the last step, enough elements were broadcast or sent to carry the weights."""
+    may_be_sent: bool
+    """The calls since the last step could have carried the weights."""
 
 
 @frozen

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from disttest._observer.training.history import History
 from disttest._observer.training.listener import Forward, parameters_of
+from disttest._observer.training.transfers import Transfers
 from disttest._platform import tensors
 from disttest._protocol.training import Change, ModelEnded, Replica, Weights
 from disttest._torch import training
@@ -51,8 +52,6 @@ class Model:
         """A step has come with no such pass before it."""
         self.bypass: Site | None = None
         self.steps = 0
-        self.copied_elements = 0
-        """Those in broadcasts, sends and receives since the last step."""
         self._names = names
         self._history = History()
         self._forwards = self._synced_forwards = 0
@@ -68,6 +67,7 @@ class Model:
         trained = [(name, each) for name, each in self.parameters(holder) if each.requires_grad]
         self._averaged = {name for name, _ in trained}
         self._elements = sum(each.numel() for _, each in trained)
+        self.transfers = Transfers([each for _, each in trained])
         self.sample(holder, site)
 
     def parameters(self, holder: Any) -> list[tuple[str, torch.Tensor]]:
@@ -125,7 +125,8 @@ class Model:
             self.steps += 1
             self._in_step.clear()
         self._in_step.add(optimizer)
-        self._stepped_at, self.copied_elements = self._forwards, 0
+        self._stepped_at = self._forwards
+        self.transfers.clear()
         rates = (group.get("lr") for group in optimizer.param_groups)
         self._rates = tuple({each: 0 for each in rates if isinstance(each, float)})[:_MOST_RATES]
         if share:
@@ -162,7 +163,7 @@ class Model:
             gradients is Gradients.UP_TO_THE_USER,
             was_collected,
             self.bypass,
-            self.copied_elements >= self._elements,
+            self.transfers.may_carry_weights,
         )
 
     def _kind_of_step(self) -> Change:

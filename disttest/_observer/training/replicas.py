@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import gc
-import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -22,10 +21,8 @@ from disttest._observer.training.models import Model
 from disttest._platform import tensors
 from disttest._torch import training
 from disttest._torch.hook import hide_from_compiler
-from disttest._trace.calls import Family, Site
+from disttest._trace.calls import Site
 from disttest._trace.journal import Journal
-
-_COPYING = (Family.BROADCAST, Family.SEND, Family.RECV)
 
 
 class Replicas(Listener):
@@ -74,9 +71,8 @@ class Replicas(Listener):
             model.forward(forward)
 
     def called(self, invocation: Invocation) -> None:
-        if (call := invocation.known.call).family in _COPYING:
-            for model in list(self._models.values()):
-                model.copied_elements += sum(map(math.prod, call.shapes))
+        for model in list(self._models.values()):
+            model.transfers.add(invocation.known.call)
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if optimizer not in self._searched:

@@ -412,6 +412,8 @@ def test_bug_hidden_by_a_load(world, best_step):
     for _ in range(3):
         train(model.module, optimizer, steps=1)
         states.append(copy.deepcopy(model.state_dict()))
+    gathered(model.module(torch.ones(100, 6)).detach())  # An evaluation carries no weights.
+    dist.all_gather_object([None] * world.size, {"loss": 0.5})
     load_first_ranks(world, model, states[best_step])
 
 
@@ -424,6 +426,31 @@ def test_legal_drift_that_a_broadcast_ends(is_pickled):
         model.load_state_dict(saved[0])
     for each in () if is_pickled else model.parameters():
         dist.broadcast(each.data, 0)
+
+
+def gathered(tensor):
+    dist.all_gather(parts := [tensor.clone() for _ in range(dist.get_world_size())], tensor)
+    return parts
+
+
+@pytest.mark.parametrize("how", ["one by one", "flat", "pickled", "masked"])
+def test_legal_drift_that_ends_with_one_ranks_gathered_weights(world, how):
+    with (model := wrapped()).no_sync():
+        train(model)
+    weights = [each.data for each in model.parameters()]
+    if how == "one by one":
+        weights = [gathered(each)[1] for each in weights]
+    elif how == "flat":
+        flat = gathered(torch.cat([each.flatten() for each in weights]))[1]
+        weights = flat.split([each.numel() for each in weights])
+    elif how == "pickled":
+        dist.all_gather_object(parts := [None] * world.size, weights)
+        weights = parts[1]
+    else:
+        for each in (weights := [each * (world.rank == 1) for each in weights]):
+            dist.all_reduce(each)
+    for parameter, chosen in zip(model.parameters(), weights, strict=True):
+        parameter.data.copy_(chosen.view_as(parameter))
 
 
 def test_legal_adaptation_that_is_undone(world):
