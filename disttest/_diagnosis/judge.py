@@ -185,8 +185,9 @@ def _source_of_lost_connection(lost: Finding, evidence: Evidence) -> list[Findin
     missed = next((each for each in evidence.matching.incomplete if {*left} & {*each.absent}), None)
     if missed is None:
         summary += f", and cut off {wording.ranks(lost.ranks)}{wording.at(lost.site)}"
-        facts = ("CommunicationError", left, None, summary)
-        return [Finding(*facts, advice=(_LEAVE_TOGETHER,), error=lost.error), lost]
+        remedy = (_LEAVE_TOGETHER,)
+        cut = Finding("CommunicationError", left, None, summary, advice=remedy, error=lost.error)
+        return [cut, lost]
     left, call = tuple(rank for rank in left if rank in missed.absent), missed.call
     summary += f", and never came to the {wording.operation(call)}{wording.at(call.site)}"
     facts = ("CommunicationError", left, None, summary)
