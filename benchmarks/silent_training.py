@@ -55,6 +55,19 @@ def same_shuffle(draw: random.Random) -> Template:
     return program, "SameShuffle", {"advance": (wrong, "loader.sampler.set_epoch(epoch)")}
 
 
+def sampler_mismatch(draw: random.Random) -> Template:
+    program = f"""
+        model, rows = {_model(draw)}, {_rows(draw.randint(18, 36))}
+        sampler = DistributedSampler(rows, seed={{seed}})
+        for epoch in range({draw.randint(1, 4)}):
+            sampler.set_epoch(epoch)
+            for batch in DataLoader(rows, {draw.randint(1, 3)}, sampler=sampler):
+                model(batch).sum().backward()
+    """
+    wrong = draw.choice(["42 + world.rank", "torch.initial_seed()", "9 * (world.rank == 0)"])
+    return program, "SamplerMismatch", {"seed": (wrong, str(draw.randrange(100)))}
+
+
 def counted_padding(draw: random.Random) -> Template:
     program = f"""
         rows, total = {_rows(3 * draw.randint(1, 9) + draw.randint(1, 2))}, torch.zeros(1)
@@ -80,4 +93,4 @@ def skipped_backward(draw: random.Random) -> Template:
     return program, f"fell out of step after {bad} ", {"who": (f"world.rank == {rank}", "True")}
 
 
-KINDS = (skipped_step, same_data, same_shuffle, counted_padding, skipped_backward)
+KINDS = (skipped_step, same_data, same_shuffle, sampler_mismatch, counted_padding, skipped_backward)

@@ -92,6 +92,30 @@ class Fed(Observed):
     """The model got tensors of the batches' size, and so no slice of them."""
 
 
+class Order(NamedTuple):
+    """What decides the order of the samples that ranks split among them."""
+
+    seed: int | None
+    """With the epoch added, as torch does. None if it does not shuffle."""
+    subset: bytes
+    """A digest of the first indices of each Subset that the data set is."""
+    share: int | None
+    """The number of a DistributedSampler's share, if that is what is split again."""
+
+
+@frozen
+class Share(Observed):
+    """A rank's part of a pass, trained on with averaged gradients."""
+
+    site: Site | None
+    samples: int
+    count: int
+    number: int
+    """Among the `count` shares."""
+    epoch: int
+    order: Order
+
+
 @frozen
 class RepeatedShuffle(Observed):
     """A pass over a shuffling DistributedSampler, in the order of the pass before."""

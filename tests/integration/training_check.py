@@ -24,7 +24,10 @@ def test_correct_training_passes(run):
     [
         ("accelerate_round_ddp", "ReplicaMismatch", ("train", "forward"), "step 1: this forward"),
         ("accelerate_padding", "CollectiveWarning", (), "repeats 1 of the 7 samples"),
+        ("accelerate_split_twice", "SamplerMismatch", (), "a DistributedSampler's share again"),
+        ("accelerate_unseeded_split", "SamplerMismatch", (), "split different Subsets"),
         ("fabric_same_shuffle", "SameShuffle", (), "at epoch 0"),
+        ("fabric_seed_by_rank", "SamplerMismatch", (), "rank 1 shuffles with seed 1338"),
         ("fabric_one_rank_steps", "ReplicaMismatch", ("train",), "step 1: it skipped that step"),
         ("lightning_rate", "ReplicaMismatch", ("fit",), "step 1: its learning rate was 0.2"),
         ("lightning_same_data", "SameData", ("fit",), "the same batches"),

@@ -130,6 +130,19 @@ def test_wrong_data_is_named_at_its_loop(run, test, start):
     assert summary(run, test, start, "loop")
 
 
+@pytest.mark.parametrize(
+    ("test", "ranks", "cause"),
+    [
+        ("seeds", "0-2", "with seed 0 at epoch 0, but rank 1 shuffles with seed 1 at epoch 0"),
+        ("epochs", "0-1", "with seed 0 at epoch 3, but rank 1 shuffles with seed 0 at epoch 0"),
+        ("one_shuffle", "0-1", "rank 0 does not shuffle, but rank 1 shuffles"),
+        ("subsets", "0-1", "ranks 0-1 split different Subsets"),
+    ],
+)
+def test_overlapping_shares_are_named_with_their_cause(run, test, ranks, cause):
+    assert cause in summary(run, f"overlap_of_{test}", f"ranks {ranks}: SamplerMismatch", "loop")
+
+
 def test_counted_padding_is_a_warning(run):
     words = summary(run, "padding", "ranks 0-1: CollectiveWarning", "evaluation")
     assert "repeats 1 of the 7 samples" in words

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import weakref
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DistributedSampler
 
 from disttest._observer.training.contents import Contents, contents_of
-from disttest._protocol.training import Fed
-from disttest._torch import training
+from disttest._observer.training.samplers import Samplers, is_plain
+from disttest._protocol.training import Fed, Share
 from disttest._trace.calls import Site
 
 MOST_BATCHES = 64
@@ -26,7 +26,7 @@ class Shuffle:
         """A checksum of the model's, when the pass began."""
         self._settings = (sampler.seed, sampler.rank, len(sampler), type(outermost))
         self._sampler = weakref.ref(sampler)
-        self._is_plain = type(sampler).__iter__ is DistributedSampler.__iter__
+        self._is_plain = is_plain(sampler)
         self._first = first
 
     def repeats(self, earlier: Shuffle) -> bool:
@@ -60,14 +60,14 @@ class Pass:
         """Those in which gradients were averaged."""
         self.partners: set[int] = set()
         self.is_read = seed is not None
-        samplers = training.samplers_of(iterator)
-        own = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
-        self._length = _length(samplers[0])
+        samplers = Samplers(iterator)
+        own, self._length = samplers.distributed, samplers.batches
         self.shuffle: Shuffle | None = None
         # With one batch a pass, the order changes nothing.
         if own is not None and getattr(own, "shuffle", False) and self._length != 1:
-            self.shuffle = Shuffle(own, samplers[0], contents_of(batch).digest)
-        self.samples, self.padding = _padding(samplers, own)
+            self.shuffle = Shuffle(own, samplers.outermost, contents_of(batch).digest)
+        self.samples, self.padding = samplers.padding()
+        self._share = samplers.share(site) if self.is_read else None
         start = repr((seed, getattr(own, "rank", None))).encode()
         self._batches, self._inputs = (hashlib.sha1(start, usedforsecurity=False) for _ in range(2))
         self._first_batch = self._first_input = b""
@@ -99,8 +99,10 @@ class Pass:
         if is_only_source and not self._largest.isdisjoint(contents.sizes):
             self._whole.add(self.drawn)
 
-    def reports(self) -> Iterator[Fed]:
-        """None for constant data, which is the same however it is split."""
+    def reports(self) -> Iterator[Fed | Share]:
+        """No `Fed` for constant data, which is the same however it is split."""
+        if self._share is not None:
+            yield self._share
         count = min(self.drawn, MOST_BATCHES)
         inputs = self._inputs.digest() if self._inputs_vary else None
         is_whole = len(self._whole) > max(1, min(count, self.fed) / 4)
@@ -108,22 +110,3 @@ class Pass:
         partners, batches = frozenset(self.partners), self._batches.digest()
         for members in self.groups if self._batches_vary else ():
             yield Fed(self.site, members, partners, count, batches, inputs, is_whole)
-
-
-def _padding(samplers: list[Any], own: DistributedSampler[Any] | None) -> tuple[int, int]:
-    """The number of samples, and that of the repeats which make the ranks' shares equal."""
-    if own is not None:
-        samples = _length(getattr(own, "dataset", None))
-        return samples, max(0, getattr(own, "total_size", 0) - samples) if samples else 0
-    shard = samplers[0]  # accelerate's BatchSamplerShard, which fills the last batch too.
-    if getattr(shard, "even_batches", False) and shard.batch_size and not shard.drop_last:
-        ranks = 1 if shard.split_batches else shard.num_processes
-        return (samples := _length(samplers[-1])), -samples % (shard.batch_size * ranks)
-    return 0, 0
-
-
-def _length(value: object) -> int:
-    try:
-        return len(value) if isinstance(value, Sized) else 0
-    except (TypeError, NotImplementedError):  # It asks a sampler that has no length.
-        return 0

@@ -6,7 +6,7 @@ import transformers
 from accelerate import Accelerator
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, random_split
 
 ROWS = torch.linspace(0, 1, 64).view(16, 4)
 
@@ -38,6 +38,26 @@ def test_accelerate_round_ddp():
     train(accelerator.unwrap_model(model), optimizer, loader, accelerator.backward)
 
 
+def test_accelerate_split_twice():
+    accelerator, model, optimizer, _ = with_accelerate()
+    for batch in accelerator.prepare(DataLoader(ROWS, 2, sampler=DistributedSampler(ROWS))):  # here
+        train(model, optimizer, [batch], accelerator.backward)
+
+
+def test_accelerate_unseeded_split():
+    accelerator, model, optimizer, _ = with_accelerate()
+    for batch in accelerator.prepare(DataLoader(random_split(ROWS, [12, 4])[0], 2)):  # here
+        train(model, optimizer, [batch], accelerator.backward)
+
+
+def test_legal_accelerate_with_a_seeded_split():
+    accelerator, model, optimizer, _ = with_accelerate()
+    rows = random_split(ROWS, [12, 4], generator=torch.Generator().manual_seed(0))[0]
+    whole = DistributedSampler(rows, num_replicas=1, rank=0)
+    for loader in DataLoader(rows, 2, shuffle=True), DataLoader(rows, 2, sampler=whole):
+        train(model, optimizer, accelerator.prepare(loader), accelerator.backward)
+
+
 def test_accelerate_padding():
     accelerator = Accelerator(cpu=True)
     for batch in accelerator.prepare(DataLoader(ROWS[:7], 2)):  # here
@@ -66,6 +86,14 @@ def test_fabric_same_shuffle(world):
     for _ in range(2):
         for batch in loader:  # here
             train(model, optimizer, [batch], fabric.backward)
+
+
+def test_fabric_seed_by_rank(world, monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # So that it is restored.
+    fabric, model, optimizer = with_fabric(world)
+    fabric.seed_everything(1337 + fabric.global_rank)
+    for batch in fabric.setup_dataloaders(DataLoader(ROWS, 2, shuffle=True)):  # here
+        train(model, optimizer, [batch], fabric.backward)
 
 
 def test_fabric_one_rank_steps(world):

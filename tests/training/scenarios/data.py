@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 from torch.distributed.tensor import parallel as tensor_parallel
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, Subset, random_split
 
 ROWS = torch.linspace(0, 1, 64).view(16, 4)
 
@@ -181,6 +181,59 @@ def test_legal_shuffles_that_only_look_repeated():
         train(model, loader, before_step=lambda: evaluate(model.module, validation))
         train(model, ordered)
         train(model, split(ROWS + 1 + epoch))
+
+
+def train_epochs(model, loader, epochs):
+    for epoch in epochs:
+        loader.sampler.set_epoch(epoch)
+        train(model, loader)
+
+
+@pytest.mark.distributed(world_size=3)
+def test_bug_overlap_of_seeds(world):
+    """A rank's second epoch has the order of the next rank's first."""
+    train_epochs(sharded(), split(seed=world.rank), range(4))
+
+
+def test_bug_overlap_of_epochs(world):
+    train_epochs(wrapped(), split(), [3, 4] if world.rank == 0 else [0, 1])
+
+
+def test_bug_overlap_of_one_shuffle(world):
+    model = network()
+    train(model, split(shuffle=world.rank == 1), before_step=averaging(*model.parameters()))
+
+
+def test_bug_overlap_of_subsets():
+    train(wrapped(), split(Subset(random_split(ROWS, [12, 4])[0], torch.arange(8))))
+
+
+def test_legal_subsets_that_are_alike_or_not_split(world):
+    seeded = random_split(ROWS, [12, 4], generator=torch.Generator().manual_seed(0))[0]
+    train(wrapped(), split(seeded))
+    own = Subset(ROWS, range(world.rank, 16, 2))
+    train(wrapped(), split(own, num_replicas=1, rank=0, seed=world.rank))
+
+
+def test_legal_seeds_that_differ_to_no_effect(world):
+    train(wrapped(), split(seed=world.rank, shuffle=False))
+    train_epochs(wrapped(), split(seed=world.rank), [1 - world.rank])
+    train(network(), split(seed=7 * world.rank))  # An ensemble.
+
+
+def test_legal_sampler_that_shuffles_its_own_share(world):
+    class Sampler(DistributedSampler):
+        def __iter__(self):
+            order = torch.randperm(8, generator=torch.Generator().manual_seed(self.seed))
+            return iter((order * 2 + self.rank).tolist())
+
+    train(wrapped(), DataLoader(ROWS, 2, sampler=Sampler(ROWS, seed=world.rank)))
+
+
+@pytest.mark.distributed(world_size=4)
+def test_legal_a_data_set_for_each_pair_of_ranks(world):
+    pair, place = divmod(world.rank, 2)
+    train_epochs(wrapped(), split(ROWS + pair, num_replicas=2, rank=place, seed=pair), range(2))
 
 
 def test_bug_padding():

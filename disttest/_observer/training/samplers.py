@@ -1,0 +1,74 @@
+"""How a DataLoader's samplers split a data set among the ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Sized
+from typing import Any
+
+from torch.utils.data import DistributedSampler, Subset
+
+from disttest._observer.training.contents import contents_of
+from disttest._protocol.training import Order, Share
+from disttest._torch import training
+from disttest._trace.calls import Site
+
+_MOST_INDICES = 64
+
+
+class Samplers:
+    """Those of one pass. The outermost may be accelerate's BatchSamplerShard."""
+
+    def __init__(self, iterator: object) -> None:
+        chain = training.samplers_of(iterator)
+        self.outermost, self._innermost = chain[0], chain[-1]
+        self.distributed = next((s for s in chain if isinstance(s, DistributedSampler)), None)
+        self.batches = _length(self.outermost)
+        is_shard = all(hasattr(self.outermost, name) for name in ("even_batches", "process_index"))
+        self._shard = self.outermost if is_shard else None
+
+    def padding(self) -> tuple[int, int]:
+        """The number of samples, and that of the repeats which make the ranks' shares equal."""
+        own, shard = self.distributed, self._shard
+        if own is not None:
+            samples = _length(getattr(own, "dataset", None))
+            return samples, max(0, getattr(own, "total_size", 0) - samples) if samples else 0
+        # It fills the last batch too.
+        if shard is not None and shard.even_batches and shard.batch_size and not shard.drop_last:
+            ranks = 1 if shard.split_batches else shard.num_processes
+            return (samples := _length(self._innermost)), -samples % (shard.batch_size * ranks)
+        return 0, 0
+
+    def share(self, site: Site | None) -> Share | None:
+        """None if nothing splits the data, or something does in its own way."""
+        own, shard = self.distributed, self._shard
+        seed, epoch, place, inner = None, 0, None, None
+        dataset = getattr(self._innermost, "data_source", None)
+        if own is not None and is_plain(own):
+            dataset, epoch, place = own.dataset, int(own.epoch), (own.num_replicas, own.rank)
+            seed = int(own.seed) + epoch if own.shuffle else None
+        if shard is not None and shard.num_processes > 1:
+            inner, place = place and int(place[1]), (shard.num_processes, shard.process_index)
+        if place is None:
+            return None
+        order = Order(seed, _subsets(dataset), inner)
+        return Share(site, _length(dataset), int(place[0]), int(place[1]), epoch, order)
+
+
+def is_plain(sampler: DistributedSampler[Any]) -> bool:
+    return type(sampler).__iter__ is DistributedSampler.__iter__
+
+
+@training.unobserved()
+def _subsets(dataset: object) -> bytes:
+    indices = []
+    while type(dataset) is Subset:
+        indices += [dataset.indices[at] for at in range(min(len(dataset), _MOST_INDICES))]
+        dataset = dataset.dataset
+    return contents_of(indices).digest
+
+
+def _length(value: object) -> int:
+    try:
+        return len(value) if isinstance(value, Sized) else 0
+    except (TypeError, NotImplementedError):  # It asks a sampler that has no length.
+        return 0
