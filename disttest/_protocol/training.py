@@ -109,6 +109,7 @@ class Share(Observed):
 
     site: Site | None
     samples: int
+    """Those of the whole data set, if this is a share of a Subset."""
     count: int
     number: int
     """Among the `count` shares."""

@@ -136,11 +136,12 @@ def test_wrong_data_is_named_at_its_loop(run, test, start):
         ("seeds", "0-2", "with seed 0 at epoch 0, but rank 1 shuffles with seed 1 at epoch 0"),
         ("epochs", "0-1", "with seed 0 at epoch 3, but rank 1 shuffles with seed 0 at epoch 0"),
         ("one_shuffle", "0-1", "rank 0 does not shuffle, but rank 1 shuffles"),
+        ("uneven_subsets", "0-1", "ranks 0-1 split different Subsets"),
         ("subsets", "0-1", "ranks 0-1 split different Subsets"),
     ],
 )
-def test_overlapping_shares_are_named_with_their_cause(run, test, ranks, cause):
-    assert cause in summary(run, f"overlap_of_{test}", f"ranks {ranks}: SamplerMismatch", "loop")
+def test_samplers_that_do_not_fit_are_named_with_their_cause(run, test, ranks, cause):
+    assert cause in summary(run, f"split_by_{test}", f"ranks {ranks}: SamplerMismatch", "loop")
 
 
 def test_counted_padding_is_a_warning(run):

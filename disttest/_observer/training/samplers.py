@@ -50,8 +50,9 @@ class Samplers:
             inner, place = place and int(place[1]), (shard.num_processes, shard.process_index)
         if place is None:
             return None
-        order = Order(seed, _subsets(dataset), inner)
-        return Share(site, _length(dataset), int(place[0]), int(place[1]), epoch, order)
+        samples, subset = _whole_and_subset(dataset)
+        order = Order(seed, subset, inner)
+        return Share(site, samples, int(place[0]), int(place[1]), epoch, order)
 
 
 def is_plain(sampler: DistributedSampler[Any]) -> bool:
@@ -59,12 +60,13 @@ def is_plain(sampler: DistributedSampler[Any]) -> bool:
 
 
 @training.unobserved()
-def _subsets(dataset: object) -> bytes:
+def _whole_and_subset(dataset: object) -> tuple[int, bytes]:
+    """The length of the data set behind any Subsets, and a digest of their indices."""
     indices = []
     while type(dataset) is Subset:
         indices += [dataset.indices[at] for at in range(min(len(dataset), _MOST_INDICES))]
         dataset = dataset.dataset
-    return contents_of(indices).digest
+    return _length(dataset), contents_of(indices).digest
 
 
 def _length(value: object) -> int:

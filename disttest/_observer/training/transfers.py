@@ -33,7 +33,7 @@ class Transfers:
         self._seen: set[tuple[int, ...]] = set()
 
     def add(self, call: Call) -> None:
-        for shape in () if call.in_backward else call.shapes:
+        for shape in () if call.in_backward or call.module else call.shapes:
             size = math.prod(shape)
             is_pickle = call.dtype == "uint8" and size >= self._bytes
             if call.family in _COPYING or shape == (self._elements,) or is_pickle:

@@ -190,22 +190,26 @@ def train_epochs(model, loader, epochs):
 
 
 @pytest.mark.distributed(world_size=3)
-def test_bug_overlap_of_seeds(world):
+def test_bug_split_by_seeds(world):
     """A rank's second epoch has the order of the next rank's first."""
     train_epochs(sharded(), split(seed=world.rank), range(4))
 
 
-def test_bug_overlap_of_epochs(world):
+def test_bug_split_by_epochs(world):
     train_epochs(wrapped(), split(), [3, 4] if world.rank == 0 else [0, 1])
 
 
-def test_bug_overlap_of_one_shuffle(world):
+def test_bug_split_by_one_shuffle(world):
     model = network()
     train(model, split(shuffle=world.rank == 1), before_step=averaging(*model.parameters()))
 
 
-def test_bug_overlap_of_subsets():
+def test_bug_split_by_subsets():
     train(wrapped(), split(Subset(random_split(ROWS, [12, 4])[0], torch.arange(8))))
+
+
+def test_bug_split_by_uneven_subsets(world):
+    train(wrapped(), split(Subset(ROWS, range(world.rank, 15, 2))))
 
 
 def test_legal_subsets_that_are_alike_or_not_split(world):
