@@ -41,11 +41,20 @@ def digest(tensor: torch.Tensor) -> bytes:
     """Equal for tensors with the same bits, whatever their layout and device."""
     if tensor.is_meta:
         return b""
-    dense = tensor if tensor.layout is torch.strided else tensor.to_dense()
-    flat = dense.resolve_conj().resolve_neg().reshape(-1).contiguous().cpu()
-    bits = flat.view(torch.uint8) if flat.numel() > 1 else flat.repeat(2).view(torch.uint8)
+    bits = _bits(tensor)
     memory = (ctypes.c_char * bits.numel()).from_address(bits.data_ptr())
     return hashlib.sha1(memory, usedforsecurity=False).digest()[:8]
+
+
+def raw_bytes(tensor: torch.Tensor) -> bytes:
+    bits = _bits(tensor)
+    return ctypes.string_at(bits.data_ptr(), tensor.nbytes)
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    dense = tensor if tensor.layout is torch.strided else tensor.to_dense()
+    flat = dense.resolve_conj().resolve_neg().reshape(-1).contiguous().cpu()
+    return flat.view(torch.uint8) if flat.numel() > 1 else flat.repeat(2).view(torch.uint8)
 
 
 def plain_parts(tensor: Any) -> list[torch.Tensor]:

@@ -10,6 +10,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from disttest._observer.interceptors import Invocation
 from disttest._observer.training.history import History
 from disttest._observer.training.listener import Forward, parameters_of
 from disttest._observer.training.transfers import Transfers
@@ -66,8 +67,8 @@ class Model:
         self._evaluated: torch.Tensor | None = None
         trained = [(name, each) for name, each in self.parameters(holder) if each.requires_grad]
         self._averaged = {name for name, _ in trained}
-        self._elements = sum(each.numel() for _, each in trained)
-        self.transfers = Transfers([each for _, each in trained])
+        self._transfers = Transfers([each for _, each in trained])
+        self._elements = self._transfers.elements
         self.sample(holder, site)
 
     def parameters(self, holder: Any) -> list[tuple[str, torch.Tensor]]:
@@ -103,6 +104,10 @@ class Model:
         self._synced_forwards += forward.syncs
         self._last_syncs, self._is_sampled = forward.syncs, False
 
+    def called(self, invocation: Invocation) -> None:
+        # Gradients that are averaged by hand look like weights, and each look would wait for a GPU.
+        self._transfers.add(invocation, list if self.is_averaged_by_hand else self._trained)
+
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if self._stepped_at == self._forwards:
             self._optimizers[optimizer] = self._forwards
@@ -126,7 +131,7 @@ class Model:
             self._in_step.clear()
         self._in_step.add(optimizer)
         self._stepped_at = self._forwards
-        self.transfers.clear()
+        self._transfers.clear()
         rates = (group.get("lr") for group in optimizer.param_groups)
         self._rates = tuple({each: 0 for each in rates if isinstance(each, float)})[:_MOST_RATES]
         if share:
@@ -163,8 +168,12 @@ class Model:
             gradients is Gradients.UP_TO_THE_USER,
             was_collected,
             self.bypass,
-            self.transfers.may_carry_weights,
+            self._transfers.may_carry_weights,
         )
+
+    def _trained(self) -> list[torch.Tensor]:
+        named = [] if (holder := self.holder()) is None else self.parameters(holder)
+        return [each for _, each in named if each.requires_grad]
 
     def _kind_of_step(self) -> Change:
         return Change.STEP if self._last_syncs else Change.STEP_UNDER_NO_SYNC

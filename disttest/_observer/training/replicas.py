@@ -71,8 +71,10 @@ class Replicas(Listener):
             model.forward(forward)
 
     def called(self, invocation: Invocation) -> None:
-        for model in list(self._models.values()):
-            model.transfers.add(invocation.known.call)
+        call = invocation.known.call
+        if not (call.in_backward or call.module):  # Those are DDP's and FSDP2's own.
+            for model in list(self._models.values()):
+                model.called(invocation)
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if optimizer not in self._searched:

@@ -413,7 +413,8 @@ def test_bug_hidden_by_a_load(world, best_step):
         train(model.module, optimizer, steps=1)
         states.append(copy.deepcopy(model.state_dict()))
     gathered(model.module(torch.ones(100, 6)).detach())  # An evaluation carries no weights.
-    dist.all_gather_object([None] * world.size, {"loss": 0.5})
+    gathered(torch.ones(sum(each.numel() for each in model.parameters())))
+    dist.all_gather_object([None] * world.size, {"loss": 0.5, "scores": torch.ones(100, 6)})
     load_first_ranks(world, model, states[best_step])
 
 
