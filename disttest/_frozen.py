@@ -10,13 +10,16 @@ import dataclasses
 import operator
 from typing import Any, TypeVar, dataclass_transform
 
+from disttest import _bytecode
+
 _Class = TypeVar("_Class")
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def frozen(cls: type[_Class]) -> type[_Class]:
     """Like `dataclass(frozen=True)`, except that only the type checker refuses an assignment."""
-    made: Any = dataclasses.dataclass(cls, repr=False, eq=False)
+    with _bytecode.cached():
+        made: Any = dataclasses.dataclass(cls, repr=False, eq=False)
     fields = dataclasses.fields(made)
     key = operator.attrgetter("__class__", *(each.name for each in fields if each.compare))
 

@@ -6,6 +6,10 @@ import os
 
 import pytest
 
+from disttest._platform import pytest_private
+
+pytest_private.stop_rewriting("disttest")
+
 from disttest._config import process_context
 from disttest._config.options import MARKER_ARGUMENTS, OPTIONS, PLUGIN_PREFIX, Options
 

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 
+from disttest import _bytecode
 from disttest._config.bazel import BazelEnvironment
 from disttest._config.options import BadArgument
 from disttest._hosts import job_entry
@@ -78,6 +79,7 @@ def _control(translated: arguments.Arguments, bazel: BazelEnvironment, started: 
         with contextlib.suppress(OSError):  # The disk may be what has failed.
             bazel.blame_infrastructure(failure.component, str(failure))
         return _refuse(failure)
+    _bytecode.save()  # With the classes that only the controller needs.
     atexit._run_exitfuncs()
     return code
 

@@ -169,6 +169,16 @@ def take_shortcuts(config: pytest.Config) -> None:
     manager._check_for_wrapped_fixture = lambda *_: None
 
 
+def stop_rewriting(package: str) -> None:
+    """Has the rest of a plugin's package loaded from Python's own bytecode.
+
+    pytest rewrites it all, and does so in every process if it cannot write its cache there.
+    """
+    for hook in sys.meta_path:
+        if isinstance(hook, AssertionRewritingHook):
+            hook._must_rewrite.discard(package)
+
+
 def lacks_rewritten_asserts(modules: Mapping[str, object]) -> bool:
     """Whether pytest would now rewrite one of these, which were loaded without that."""
     for hook in sys.meta_path:

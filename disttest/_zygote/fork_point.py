@@ -10,7 +10,6 @@ import pytest
 
 from disttest._config import process_context
 from disttest._platform import ownership, processes, pytest_private
-from disttest._rank.session import RankSession, become_rank
 from disttest._rank.startup import RankStartup
 
 
@@ -49,8 +48,11 @@ class ForkPoint:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
         _note_test_paths(early_config)
-        if startup := self._split(early_config):
-            self._leave = become_rank(startup, early_config)
+        if not (startup := self._split(early_config)):
+            return (yield)
+        from disttest._rank.session import RankSession, become_rank
+
+        self._leave = become_rank(startup, early_config)
         try:
             return (yield)
         except Exception as error:  # pytest has no hook for a conftest that cannot be imported.

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
 import gc
 import importlib
 import inspect
@@ -16,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
+from disttest import _bytecode
 from disttest._config import environment
 from disttest._platform.imports import variables
 from disttest._platform.imports.hazards import ProcessState
@@ -27,7 +26,6 @@ _NEEDED_BY_EVERY_RANK = (
     "pytest",
     "pdb",  # pytest imports these two on first use.
     "encodings.unicode_escape",
-    "disttest._rank.session",
 )
 _REMEDY = (
     "Take it out of `preload`: installed libraries are then imported as each rank needs them, and "
@@ -55,17 +53,27 @@ def without_collections() -> Iterator[None]:
 
 
 def import_harness() -> None:
+    """What both the controller and the ranks need."""
     environment.prepare_for_torch()
-    with without_collections(), _modules_of_frames_by_name(), _methods_compiled_once():
+    with without_collections(), _modules_of_frames_by_name(), _bytecode.cached():
         for name in _NEEDED_BY_EVERY_RANK:
             importlib.import_module(name)
 
         from disttest._rank import ending
-        from disttest._torch import dispatcher, hooks
 
         ending.drop_finalizers()  # They are torch's, and only take its operators out again.
+
+
+def import_for_ranks() -> None:
+    """What the ranks alone need. A zygote imports it while the controller collects the tests."""
+    with without_collections(), _bytecode.cached():
+        importlib.import_module("disttest._rank.session")
+
+        from disttest._torch import dispatcher, hooks
+
         hooks.try_all()  # torch caches the lookups.
         dispatcher.group_operators()
+    _bytecode.save()
 
 
 @contextlib.contextmanager
@@ -83,17 +91,6 @@ def _modules_of_frames_by_name() -> Iterator[None]:
         yield
     finally:
         vars(inspect)["getmodule"] = original
-
-
-@contextlib.contextmanager
-def _methods_compiled_once() -> Iterator[None]:
-    """torch makes the same two dataclasses for each of a hundred operators."""
-    compiled = functools.cache(lambda text: compile(text, "<string>", "exec", dont_inherit=True))
-    vars(dataclasses)["exec"] = lambda text, *names: exec(compiled(text), *names)
-    try:
-        yield
-    finally:
-        del vars(dataclasses)["exec"]
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
 from disttest._protocol.imports import Hold, TorchImport
 from disttest._rank.startup import RankStartup
+from disttest._zygote import imports
 from disttest._zygote.holder import ChildStarted
 from disttest._zygote.holders import Holders
 from disttest._zygote.subreaper import Subreaper, restore_signals
@@ -48,6 +49,7 @@ class _Server:
         self._master = self._channel = channel
         self._ranks: set[int] = set()
         self._subreaper = Subreaper()
+        imports.import_for_ranks()
         self._holders = Holders(ImportLog(scratch.root), self._leave)
         infrastructure.allow_many_files()
         for name in LAUNCHER_ONLY_VARIABLES:
