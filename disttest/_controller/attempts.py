@@ -302,6 +302,7 @@ def _run_command(
     plan = item.stash[PLAN]
     return commands.RunTest(
         _key(item),
+        item.stash.get(expansion.ORIGINAL, item).location,
         following,
         folder,
         phase,

@@ -17,7 +17,7 @@ from disttest._platform.imports.log import ImportLog, SlowImport
 from disttest._platform.scratch import Scratch
 from disttest._protocol.imports import HolderSpec, ImportPlan, Imports, LibraryImport
 from disttest._zygote.client import Zygote
-from disttest._zygote.standalone import Recorder
+from disttest._zygote.standalone import Recorder, spawn
 
 
 class Zygotes:
@@ -132,7 +132,7 @@ class Zygotes:
     def _spawn(self, preload: Sequence[str], hash_seed: int | None) -> Zygote:
         given = self._config.invocation_params
         args, how = list(map(str, given.args)), {"cwd": given.dir, "variables": self._variables}
-        return Zygote.spawn(self.scratch, preload, args, hash_seed, self._recorder, **how)
+        return spawn(self.scratch, preload, args, hash_seed, self._recorder, **how)
 
     def _close(self) -> None:
         Zygote.close_all(self._started.values())

@@ -59,13 +59,14 @@ def _control(translated: arguments.Arguments, bazel: BazelEnvironment, started: 
     # Only here, since a watched command would wait for them.
     from disttest._launcher import second_zygote
     from disttest._zygote import imports
-    from disttest._zygote.client import Zygote
 
     try:
         infrastructure.require_open_files(ranks=0)
         with contextlib.ExitStack() as holdings:
             holdings.callback((scratch := Scratch.create()).remove)
             others = second_zygote.start(translated, scratch)
+            from disttest._zygote.client import Zygote
+
             holdings.callback(Zygote.close_all, others.values())
             imports.import_harness()
             imports.preload(translated.preload)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from disttest._config import hash_seeds
 from disttest._config.options import PLUGIN_PREFIX
 from disttest._launcher.arguments import Arguments
 from disttest._platform.scratch import Scratch
-from disttest._zygote.client import Zygote
-from disttest._zygote.standalone import Recorder
+from disttest._zygote.standalone import Recorder, spawn
+
+if TYPE_CHECKING:
+    from disttest._zygote.client import Zygote
 
 _WORLD_SIZE = f"{PLUGIN_PREFIX}world-size="
 # With one of these, this process forks no rank 1.
@@ -23,6 +27,6 @@ def start(
     if sizes == {"1"} or any(each in _WITHOUT_RANKS for each in given):
         return {}
     return {
-        seed: Zygote.spawn(scratch, arguments.preload, given, seed, recorder)
+        seed: spawn(scratch, arguments.preload, given, seed, recorder)
         for seed in hash_seeds.derived_from(hash_seeds.likely_seed())[1:]
     }

@@ -128,6 +128,8 @@ class RunTest:
     """The step that runs one test, with the set-up and teardown of its fixtures."""
 
     test: NodeKey
+    location: tuple[str, int | None, str]
+    """pytest's `item.location`, which is slow for each rank to find again."""
     successor: NodeKey | None
     tmp_path: Path
     phase: int

@@ -279,6 +279,7 @@ class RankSession:
 
     def _run_test(self, command: commands.RunTest) -> None:
         self._last_item = item = self._collection.items[command.test]
+        vars(item).setdefault("location", command.location)
         successor = self._collection.items[command.successor] if command.successor else None
         if command.xfail is not None:
             item.add_marker(pytest.mark.xfail(**command.xfail))

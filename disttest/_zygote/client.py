@@ -7,18 +7,15 @@ import os
 import select
 import signal
 import socket
-import subprocess
 from collections.abc import Callable, Collection, Iterable, Sequence
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from disttest._platform import interpreter, process_table
+from disttest._platform import process_table
 from disttest._platform.infrastructure import InfrastructureFailure
-from disttest._platform.scratch import Scratch
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
 from disttest._protocol.imports import Hold, HolderSpec, TorchImport
-from disttest._zygote import standalone
 
 _Reply = TypeVar("_Reply")
 _CHECK_INTERVAL = 0.2
@@ -40,29 +37,6 @@ class Zygote:
         self._times_seen_stopped = 0
         self._next_check: float | None = None
         self._loss: InfrastructureFailure | None = None
-
-    @classmethod
-    def spawn(
-        cls,
-        scratch: Scratch,
-        preload: Sequence[str],
-        args: Sequence[str],
-        hash_seed: int | None,
-        recorder: standalone.Recorder | None,
-        **how: Any,
-    ) -> Zygote:
-        """Starts a new interpreter, which has to import torch for itself."""
-        try:
-            process, channel = interpreter.start(
-                standalone.main,
-                *(scratch, preload, args, recorder),
-                hash_seed=hash_seed,
-                stdin=subprocess.DEVNULL,
-                **how,
-            )
-        except OSError as error:
-            raise InfrastructureFailure.of(error, "start the process that forks ranks") from None
-        return cls(process.pid, channel, process.wait)
 
     @staticmethod
     def close_all(zygotes: Collection[Zygote]) -> None:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import subprocess
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from disttest._platform import processes
+from disttest._platform import interpreter, processes
+from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._platform.scratch import Scratch
-from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
-from disttest._zygote import imports
+
+if TYPE_CHECKING:
+    from disttest._zygote.client import Zygote
 
 
 class Recorder(Protocol):
@@ -25,7 +28,31 @@ class Recorder(Protocol):
     def begin_run(self) -> None: ...
 
 
-def main(
+def spawn(
+    scratch: Scratch,
+    preload: Sequence[str],
+    args: Sequence[str],
+    hash_seed: int | None,
+    recorder: Recorder | None,
+    **how: Any,
+) -> Zygote:
+    """Starts a new interpreter, which has to import torch for itself."""
+    try:
+        process, channel = interpreter.start(
+            _main,
+            *(scratch, preload, args, recorder),
+            hash_seed=hash_seed,
+            stdin=subprocess.DEVNULL,
+            **how,
+        )
+    except OSError as error:
+        raise InfrastructureFailure.of(error, "start the process that forks ranks") from None
+    from disttest._zygote.client import Zygote  # Only now, or the new process would wait for it.
+
+    return Zygote(process.pid, channel, process.wait)
+
+
+def _main(
     fd: int,
     scratch: Scratch,
     preload: Sequence[str],
@@ -35,6 +62,9 @@ def main(
     channel = Channel(fd)
     for number in processes.STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
+    from disttest._protocol import commands, events
+    from disttest._zygote import imports
+
     silence = contextlib.ExitStack()
     silence.enter_context(processes.silenced())  # The controller prints the same.
     try:
