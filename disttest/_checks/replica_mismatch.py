@@ -22,6 +22,10 @@ _SAME_UPDATES = (
     "Clip, load and change gradients, weights and the optimizer's state alike on all ranks"
 )
 _FOR_DTENSORS = "For a DTensor, check that a Partial gradient is reduced before it is used"
+_WRAP_IT = (
+    "Put it in the module that DDP wraps, and use it in that module's forward pass",
+    "If each rank is meant to have its own, give that an optimizer of its own",
+)
 _NO_STEP = (Change.OUTSIDE_STEP, Change.AFTER_LAST_USE)
 
 
@@ -79,7 +83,10 @@ def _run(evidence: Evidence) -> Iterator[Finding]:
             models[end.key][rank] = end
     firsts: dict[str, Finding] = {}
     for ends in models.values():
-        if len(ends) != len(ends[min(ends)].members):
+        lowest = ends[min(ends)]
+        if len(ends) != len(lowest.members):
+            continue
+        if lowest.beside and not _kept_together(models.get(lowest.beside, {}), ends):
             continue
         if names := _differing(ends):
             parting = _Parting(ends)
@@ -90,6 +97,12 @@ def _run(evidence: Evidence) -> Iterator[Finding]:
             finding = _finding(hidden, ())
             firsts.setdefault(finding.kind, finding)
     yield from firsts.values()
+
+
+def _kept_together(ddp: Mapping[int, ModelEnded], beside: Mapping[int, ModelEnded]) -> bool:
+    """Whether DDP's replicas stayed equal for as long as the parameters beside them trained."""
+    is_as_long = all(rank in ddp and ddp[rank].steps >= end.steps for rank, end in beside.items())
+    return is_as_long and not _differing(ddp)
 
 
 def _differing(ends: Mapping[int, ModelEnded]) -> list[str]:
@@ -214,6 +227,9 @@ def _skipping_ranks(parting: _Parting) -> list[int]:
 def _cause(parting: _Parting, names: Sequence[str], odd: int, usual: int) -> _Cause:
     ends, first = parting.ends, parting.first
     site = (first.get(odd) or first.get(usual) or ends[odd].history[-1]).site
+    if ends[odd].beside:
+        words = "it is outside the module that DDP wraps, so DDP neither broadcasts nor averages it"
+        return _Cause(words, site, _WRAP_IT)
     if not parting.last:
         remedy = "Seed all ranks alike before the model is made, or broadcast its weights"
         return _Cause("the ranks began with different values", site, [remedy])

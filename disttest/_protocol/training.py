@@ -65,6 +65,8 @@ class ModelEnded(Observed):
     """The length of the rank's journal."""
     is_ddp: bool
     is_averaged_by_hand: bool
+    beside: Hashable
+    """The key of a DDP model, if these are the other parameters of its optimizer."""
     has_own_hook: bool
     """A comm hook of the user's decides what becomes of the gradients."""
     was_collected: bool

@@ -7,8 +7,9 @@ import pytest
 
 from tests.support.runs import marked_line, run_disttest
 
-REPLICAS, DATA = (
-    Path(__file__).parent / "scenarios" / f"{each}.py" for each in ("replicas", "data")
+REPLICAS, DATA, OUTSIDE = (
+    Path(__file__).parent / "scenarios" / f"{each}.py"
+    for each in ("replicas", "data", "outside_ddp")
 )
 LINES = {
     "made": marked_line(REPLICAS, "wrapped", "made"),
@@ -16,6 +17,7 @@ LINES = {
     "step": marked_line(REPLICAS, "train", "step"),
     "master step": marked_line(REPLICAS, "with_master_weights", "step"),
     "ZeRO step": marked_line(REPLICAS, "own_zero", "step"),
+    "step of both": marked_line(OUTSIDE, "train", "step"),
     "loop": marked_line(DATA, "train", "loop"),
     "evaluation": marked_line(DATA, "evaluate", "loop"),
     "skipped": marked_line(DATA, "skip", "forward"),
@@ -51,7 +53,7 @@ MISMATCHES = {
 
 @pytest.fixture(scope="module")
 def run():
-    return run_disttest(REPLICAS, DATA, "-Werror::disttest.CollectiveWarning")
+    return run_disttest(REPLICAS, DATA, OUTSIDE, "-Werror::disttest.CollectiveWarning")
 
 
 def summary(run, test, start, line):
@@ -72,6 +74,23 @@ def test_a_mismatch_names_the_parameter_the_step_and_the_cause(run, test):
     words = summary(run, test, f"{ranks}: ReplicaMismatch", line)
     assert words.startswith(f"{name} has differed") and f"since {since}" in words
     assert cause in words
+
+
+@pytest.mark.parametrize(
+    ("test", "name", "since"),
+    [
+        ("head", "Linear's weight", "step 1"),
+        ("unseeded_head", "Linear's weight", "before step 1"),
+        ("head_that_is_only_broadcast_and_a_loss_that_is_logged", "Linear's weight", "step 1"),
+        ("head_after_get_state_dict", "Sequential's 1.weight", "step 1"),
+        ("scale_in_no_module", "the optimizer's parameter number 3", "step 1"),
+        ("temperature_of_a_contrastive_loss", "Temperature's logit_scale", "step 1"),
+    ],
+)
+def test_a_parameter_that_ddp_was_not_given(run, test, name, since):
+    words = summary(run, test, "rank 1: ReplicaMismatch", "step of both")
+    assert words.startswith(f"{name} has differed")
+    assert f"since {since}: it is outside the module that DDP wraps" in words
 
 
 def test_a_long_run_has_a_range_of_steps_with_the_right_one(run):

@@ -47,6 +47,7 @@ class Model:
         self.ids: set[int] = set()
         self.is_ddp = names is None
         self.is_averaged_by_hand = False
+        self.beside: Hashable = None
         self.is_used = False
         """A forward pass has gone through the wrapper."""
         self.is_suspected = False
@@ -165,6 +166,7 @@ class Model:
             position,
             self.is_ddp,
             self.is_averaged_by_hand,
+            self.beside,
             gradients is Gradients.UP_TO_THE_USER,
             was_collected,
             self.bypass,

@@ -117,9 +117,20 @@ class Replicas(Listener):
     def follow_averaged(self, optimizer: Optimizer, members: tuple[int, ...], kind: int) -> Model:
         """Its parameters that have gradients. Only ranks that give the same `kind` are compared."""
         averaged = [each for each in parameters_of(optimizer) if each.grad is not None]
-        model = self._follow(optimizer, members, kind, self._names_of(averaged))
+        model = self._follow(optimizer, members, kind, self._names_of(averaged, optimizer))
         model.is_averaged_by_hand = True
         return model
+
+    def follow_beside(self, ddp: Model, optimizer: Optimizer, outside: list[torch.Tensor]) -> None:
+        """Parameters that the optimizer has beside those of that DDP model."""
+        kind = (ddp.key, *(tuple(each.shape) for each in outside))
+        names = self._names_of(outside, optimizer)
+        # A bare `weight` could be any module's.
+        for module in sorted(self._modules, key=lambda each: type(each).__name__):
+            for name, each in module.named_parameters():
+                if names.get(id(each)) == name:
+                    names[id(each)] = f"{type(module).__name__}'s {name}"
+        self._follow(optimizer, ddp.members, kind, names).beside = ddp.key
 
     def forget(self, model: Model) -> None:
         self._models.pop(model.key, None)
@@ -133,7 +144,7 @@ class Replicas(Listener):
         for members, parameters in by_members.items():
             if len(members) > 1 and self._call_table.is_launchers_world():
                 shapes = hash(tuple(tuple(each.shape) for each in parameters))
-                self._follow(optimizer, members, shapes, self._names_of(parameters))
+                self._follow(optimizer, members, shapes, self._names_of(parameters, optimizer))
 
     def _follow(
         self,
@@ -186,16 +197,18 @@ class Replicas(Listener):
             self._trap.remove()
             self._trap = None
 
-    def _names_of(self, parameters: list[torch.Tensor]) -> dict[int, str]:
+    def _names_of(self, parameters: list[torch.Tensor], optimizer: Optimizer) -> dict[int, str]:
         """An optimizer does not know them, so ask all modules, and take the outermost one's."""
         names = _names_in(self._modules)
         if any(id(each) not in names for each in parameters):
             modules = (each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module))
             self._modules = weakref.WeakSet(each for each in modules if "_modules" in vars(each))
             names = _names_in(self._modules)
+        wanted = set(map(id, parameters))
         return {
             id(each): names.get(id(each), f"the optimizer's parameter number {number}")
-            for number, each in enumerate(parameters, 1)
+            for number, each in enumerate(parameters_of(optimizer), 1)
+            if id(each) in wanted
         }
 
 

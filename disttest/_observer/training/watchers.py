@@ -10,6 +10,7 @@ from disttest._observer.training.hand_averaging import HandAveraging
 from disttest._observer.training.hooks import TrainingHooks
 from disttest._observer.training.listener import Listener
 from disttest._observer.training.loaders import Loaders
+from disttest._observer.training.outside_ddp import OutsideDDP
 from disttest._observer.training.replicas import Replicas
 from disttest._trace.journal import Journal
 
@@ -19,6 +20,7 @@ def watch_training(
 ) -> TrainingHooks:
     def listeners() -> list[Listener]:
         replicas = Replicas(send, call_table, journal)
-        return [HandAveraging(replicas), replicas, Loaders(send), BackwardPasses(send)]
+        finders = HandAveraging(replicas), OutsideDDP(replicas)
+        return [*finders, replicas, Loaders(send), BackwardPasses(send)]
 
     return TrainingHooks(call_table, listeners)

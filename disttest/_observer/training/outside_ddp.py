@@ -1,0 +1,64 @@
+"""Finds the parameters that are trained with DDP's, but that DDP was not given."""
+
+from __future__ import annotations
+
+import weakref
+
+import torch
+from torch.optim import Optimizer
+
+from disttest._observer.interceptors import Invocation
+from disttest._observer.training.listener import Forward, Listener, parameters_of
+from disttest._observer.training.replicas import Replicas
+from disttest._platform import tensors
+from disttest._trace.calls import Family
+
+_SPLITTING = (Family.ALL_TO_ALL, Family.REDUCE_SCATTER, Family.SEND, Family.RECV)
+
+
+class OutsideDDP(Listener):
+    """An optimizer that steps DDP's parameters holds replicas alone, unless some are shards.
+
+    A shard, as of a classifier or an embedding, is of use only if ranks exchange activations. So
+    where they have done that before the first step, only scalars are taken for replicas.
+    """
+
+    def __init__(self, replicas: Replicas) -> None:
+        self._replicas = replicas
+        self._wrapped = weakref.WeakSet[torch.nn.Module]()
+        self._searched = weakref.WeakSet[Optimizer]()
+        self._may_be_split = False
+
+    def before_wrapping(self, module: torch.nn.Module) -> None:
+        self._wrapped.add(module)
+        self._may_be_split = False
+
+    def forward(self, forward: Forward) -> None:
+        self._wrapped.add(forward.model)  # It may be from before this test.
+
+    def called(self, invocation: Invocation) -> None:
+        call = invocation.known.call
+        if call.family in _SPLITTING:
+            self._may_be_split = True
+        elif call.family is not Family.BROADCAST:  # DDP's buckets, and metrics, are flat.
+            self._may_be_split |= max(map(len, call.shapes), default=0) > 1
+
+    def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
+        if optimizer in self._searched:
+            return
+        self._searched.add(optimizer)
+        models = self._replicas.with_any_of(optimizer)
+        is_ddps = all(each.is_ddp and each.is_used for each in models)
+        if not is_ddps or len({each.members for each in models}) != 1:
+            return
+        inside = {id(each) for module in self._wrapped for each in module.parameters()}
+        outside = [
+            each
+            for each in parameters_of(optimizer)
+            if id(each) not in inside
+            and each.grad is not None
+            and not tensors.is_dtensor(each)
+            and not (self._may_be_split and each.dim())
+        ]
+        if outside:
+            self._replicas.follow_beside(models[0], optimizer, outside)
