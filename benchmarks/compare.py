@@ -43,6 +43,11 @@ HARNESSES = (
     Harness("MultiProcessTestCase", _script("with_per_test_case.py"), is_sampled=True),
     Harness("mp.spawn", _script("with_spawn.py"), is_sampled=True),
 )
+# The least that a second hash seed can cost. It is near the floor only if both cores are free.
+_BESIDE = '"$0" -c "import os, torch; os._exit(0)" & "$0" "$1" && wait $!'
+TWO_IMPORTS = Harness(
+    "floor beside an import", lambda _: ("sh", "-c", _BESIDE, sys.executable, PROGRAMS / "floor.py")
+)
 
 
 def seconds(harness: Harness, size: int) -> float:
@@ -102,10 +107,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--world-sizes", type=int, nargs="+", default=[2, 4, 8])
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=5, metavar="N")
-    parser.add_argument("--quick", action="store_true", help="only the floor and disttest")
+    parser.add_argument("--quick", action="store_true", help="only the floors and disttest")
     parser.add_argument("--chart", type=Path, help="write an SVG here")
     options = parser.parse_args()
-    harnesses = HARNESSES[:2] if options.quick else HARNESSES
+    harnesses = (*HARNESSES[:2], TWO_IMPORTS) if options.quick else HARNESSES
     for harness in HARNESSES[:2]:  # Fills the caches of files and bytecode.
         seconds(harness, 2)
     medians = {size: compare(harnesses, size, options.rounds) for size in options.world_sizes}
