@@ -84,6 +84,7 @@ def test_a_mismatch_names_the_parameter_the_step_and_the_cause(run, test):
         ("head_that_is_only_broadcast_and_a_loss_that_is_logged", "Linear's weight", "step 1"),
         ("head_after_get_state_dict", "Sequential's 1.weight", "step 1"),
         ("scale_in_no_module", "the optimizer's parameter number 3", "step 1"),
+        ("head_in_the_second_of_two_optimizers", "Linear's weight", "step 1"),
         ("temperature_of_a_contrastive_loss", "Temperature's logit_scale", "step 1"),
     ],
 )

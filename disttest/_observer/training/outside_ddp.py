@@ -51,7 +51,7 @@ class OutsideDDP(Listener):
         is_ddps = all(each.is_ddp and each.is_used for each in models)
         if not is_ddps or len({each.members for each in models}) != 1:
             return
-        inside = {id(each) for module in self._wrapped for each in module.parameters()}
+        inside = {id(each): each for module in self._wrapped for each in module.parameters()}
         outside = [
             each
             for each in parameters_of(optimizer)
@@ -60,5 +60,12 @@ class OutsideDDP(Listener):
             and not tensors.is_dtensor(each)
             and not (self._may_be_split and each.dim())
         ]
+        held = set(map(id, parameters_of(optimizer)))
+        if outside and any(
+            each.grad is not None and key not in held for key, each in inside.items()
+        ):
+            # A tensor in no module may then stand for the rest, as the shard of a ZeRO does.
+            in_modules = self._replicas.names_in_modules(outside)
+            outside = [each for each in outside if id(each) in in_modules]
         if outside:
             self._replicas.follow_beside(models[0], optimizer, outside)

@@ -132,6 +132,15 @@ class Replicas(Listener):
                     names[id(each)] = f"{type(module).__name__}'s {name}"
         self._follow(optimizer, ddp.members, kind, names).beside = ddp.key
 
+    def names_in_modules(self, parameters: list[torch.Tensor]) -> dict[int, str]:
+        """An optimizer does not know them, so ask all modules, and take the outermost one's."""
+        names = _names_in(self._modules)
+        if any(id(each) not in names for each in parameters):
+            modules = (each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module))
+            self._modules = weakref.WeakSet(each for each in modules if "_modules" in vars(each))
+            names = _names_in(self._modules)
+        return names
+
     def forget(self, model: Model) -> None:
         self._models.pop(model.key, None)
 
@@ -198,12 +207,7 @@ class Replicas(Listener):
             self._trap = None
 
     def _names_of(self, parameters: list[torch.Tensor], optimizer: Optimizer) -> dict[int, str]:
-        """An optimizer does not know them, so ask all modules, and take the outermost one's."""
-        names = _names_in(self._modules)
-        if any(id(each) not in names for each in parameters):
-            modules = (each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module))
-            self._modules = weakref.WeakSet(each for each in modules if "_modules" in vars(each))
-            names = _names_in(self._modules)
+        names = self.names_in_modules(parameters)
         wanted = set(map(id, parameters))
         return {
             id(each): names.get(id(each), f"the optimizer's parameter number {number}")

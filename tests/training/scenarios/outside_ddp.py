@@ -162,3 +162,23 @@ def test_legal_training_alone_once_the_wrapper_is_gone():
     del model
     gc.collect()
     train(module, head, optimizer)
+
+
+def test_legal_own_zero_that_leaves_the_bias_whole(world):
+    model = wrapped()
+    weight, bias = model.parameters()
+    shard = nn.Parameter(weight.detach().flatten().chunk(2)[world.rank].clone())
+    optimizer = torch.optim.SGD([shard, bias], lr=0.1)
+    for _ in range(3):
+        model.zero_grad()
+        model(torch.randn(6, 4)).square().mean().backward()
+        shard.grad = weight.grad.flatten().chunk(2)[world.rank]
+        optimizer.step()
+        dist.all_gather(list(weight.detach().flatten().chunk(2)), shard.detach())
+
+
+def test_bug_head_in_the_second_of_two_optimizers():
+    model, head = wrapped(), seeded_head()
+    weight, bias = model.parameters()
+    parts = [weight], [bias, *head.parameters()]
+    train(model, head, *(torch.optim.SGD(each, lr=0.1) for each in parts))
