@@ -38,7 +38,8 @@ class OutsideDDP(Listener):
 
     def called(self, invocation: Invocation) -> None:
         call = invocation.known.call
-        if call.family in _SPLITTING:
+        # An activation's gradient goes back by a call from Python, whatever its shape.
+        if call.family in _SPLITTING or (call.in_backward and not call.waited_unseen):
             self._may_be_split = True
         elif call.family is not Family.BROADCAST:  # DDP's buckets, and metrics, are flat.
             self._may_be_split |= max(map(len, call.shapes), default=0) > 1

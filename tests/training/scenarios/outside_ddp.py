@@ -112,6 +112,23 @@ def test_legal_classifier_that_is_split_by_class(world, make):
     train(wrapped(), head, exchange=lambda own: gathered(own) + world.rank)
 
 
+class FlatGather(torch.autograd.Function):
+    @staticmethod
+    def forward(_, own):
+        dist.all_gather(parts := [torch.empty(24), torch.empty(24)], own)
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(_, gradient):
+        dist.all_reduce(gradient := gradient.clone())
+        return gradient.chunk(2)[dist.get_rank()]
+
+
+@pytest.mark.parametrize("gather", [gathered, FlatGather.apply], ids=["torchs", "own"])
+def test_legal_split_classifier_whose_features_are_sent_flat(gather):
+    train(wrapped(), nn.Linear(4, 2), exchange=lambda own: gather(own.flatten()).view(12, 4))
+
+
 def test_legal_experts():
     def routed(own):
         tokens = differentiable.all_to_all_single(torch.empty(24), own.flatten())
