@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import itertools
+import os
 import re
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
 from disttest._evidence.wording import table
@@ -19,7 +21,7 @@ from tests.support import finding_examples
 from tests.support.runs import ROOT, Case, read_junit, user_environment
 
 TIME_LIMIT = 560
-SIDE_BY_SIDE = 4
+SIDE_BY_SIDE = max(4, len(os.sched_getaffinity(0)) // 2)
 NCCL = ROOT / "tests" / "nccl" / "scenarios"
 BUDGETS = ROOT / "tests" / "library" / "scenarios" / "budgets.py"
 PROGRAMS = {
@@ -27,6 +29,9 @@ PROGRAMS = {
     "others": [NCCL / f"{name}.py" for name in ("legal", "layouts", "refused")],
 }
 SCENARIOS = Path(__file__).parent / "scenarios"
+FRAMEWORKS = [
+    ROOT / "tests" / "integration" / "scenarios" / f"{name}.py" for name in ("training", "one_rank")
+]
 MEMORY = SCENARIOS / "memory.py"
 # The examples of findings that suit any backend: they use its device, or need no tensor.
 NO_TENSORS = ("lone_skip", "missed_fault", "rank_crashes", "rank_raises", "slow_rank")
@@ -57,21 +62,24 @@ def examples(cases: dict[str, Case]) -> list[Row]:
     return rows
 
 
-def memory(cases: dict[str, Case]) -> list[Row]:
-    return [
-        (
-            name,
-            said(case),
-            "BufferRace" in said(case) if "test_race" in name else case.outcome == "passed",
-        )
-        for name, case in cases.items()
-    ]
-
-
 def as_named(cases: dict[str, Case]) -> list[Row]:
-    """Each case's last parameter is its finding, or "passed"."""
-    expected = {name: re.search(r"(\w+)-\w+-w\d+\]", name)[1] for name in cases}
-    return [(name, said(case), expected[name] in said(case)) for name, case in cases.items()]
+    """A case's last parameter is its finding, if it is capitalised. The other cases must pass."""
+    rows = []
+    for name, case in cases.items():
+        finding = re.search(r"[-[]([A-Z][a-z]\w+)-\w+-w\d+\]", name)
+        expected = finding[1] if finding else "passed"
+        if case.outcome != "skipped":
+            rows.append((name, said(case), expected in said(case)))
+    return rows
+
+
+def as_on_gloo(cases: dict[str, Case]) -> list[Row]:
+    """Each case ends as its twin on gloo does, which other tests have judged."""
+    rows = []
+    for name, case in cases.items():
+        if (twin := re.sub(r"nccl\w*-w", "gloo-w", name)) != name:
+            rows.append((name, said(case), twin in cases and said(cases[twin]) == said(case)))
+    return rows
 
 
 def is_failure(case: Case) -> bool:
@@ -95,11 +103,17 @@ class Check:
 def checks(nccl: str, gloo: str, has_gpu: bool) -> list[Check]:
     """The longest first."""
     on_nccl = f"--backend={nccl}"
+    has_frameworks = has_gpu and all(map(find_spec, ("accelerate", "lightning", "transformers")))
     on_memory = [] if has_gpu else ["-k", "not leak"]
     # The programs assert their values, so that it is NCCL that fails them, and not our checks.
     bare = [on_nccl, *["--allow=InvalidArgument,BufferRace", "--case-timeout=25"] * has_gpu]
     return [
         *(Check(f"{name} on NCCL", [*bare, *PROGRAMS[name]], side="hardware") for name in PROGRAMS),
+        *(
+            Check(f"frameworks: {each.stem}", [f"--backend={nccl},gloo", each], as_on_gloo)
+            for each in FRAMEWORKS * has_frameworks
+        ),
+        Check("features", [on_nccl, SCENARIOS / "features.py"], as_named),
         Check("comparisons", [on_nccl, SCENARIOS / "comparisons.py"], as_named),
         Check(f"suites on {nccl}", [on_nccl, "--world-size=3", "suites"], all_pass),
         Check(
@@ -107,7 +121,7 @@ def checks(nccl: str, gloo: str, has_gpu: bool) -> list[Check]:
         ),
         Check("examples/findings", [on_nccl, *(each.path for each in EXAMPLES)], examples),
         Check(f"suites on {gloo}", [f"--backend={gloo}", "--world-size=3", "suites"], all_pass),
-        Check("leaks and races", [f"--backend={nccl},{gloo}", MEMORY, *on_memory], memory),
+        Check("leaks and races", [f"--backend={nccl},{gloo}", MEMORY, *on_memory], as_named),
         Check("training", [on_nccl, SCENARIOS / "training.py"], as_named),
         Check("measure()", [on_nccl, BUDGETS], all_pass),
     ]
@@ -127,7 +141,7 @@ def start(check: Check, folder: Path) -> None:
                 *check.arguments,
             ],
             # A folder of leases each, so that they run side by side on one GPU.
-            env=user_environment(DISTTEST_LEASE_DIR=folder),
+            env=user_environment(DISTTEST_LEASE_DIR=folder, HF_HUB_OFFLINE=1),
             stdout=output,
             stderr=output,
         )

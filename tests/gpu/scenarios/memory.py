@@ -28,7 +28,8 @@ def test_a_buffer_may_be_used_after_a_wait(world):
     assert tensor.sum() == 4 * world.size
 
 
-def test_race(world):
+@pytest.mark.parametrize("finding", ["BufferRace"])
+def test_race(world, finding):
     work = dist.all_reduce(tensor := torch.ones(4, device=world.device), async_op=True)
     tensor.sum()
     work.wait()

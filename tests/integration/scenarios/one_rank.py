@@ -3,12 +3,14 @@
 import lightning
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import DataLoader
 
 import disttest
+from tests.support.frameworks import devices_of, on_cpu
 
 pytestmark = pytest.mark.distributed(same_as_one_rank=True)
 BATCH = 8
@@ -25,7 +27,7 @@ def network():
 
 def test_accelerate(world):
     accelerator, loader, model = (
-        Accelerator(cpu=True),
+        Accelerator(cpu=on_cpu()),
         DataLoader(rows(), BATCH // world.size),
         network(),
     )
@@ -59,8 +61,7 @@ class Regression(lightning.LightningModule):
 def test_lightning(world):
     loader = DataLoader(rows(), BATCH // world.size)
     trainer = lightning.Trainer(
-        accelerator="cpu",
-        devices=world.size,
+        **devices_of(world),
         strategy="ddp",  # Else one device would get no DistributedSampler, and so another order.
         max_epochs=2,
         precision="bf16-mixed",
@@ -86,8 +87,8 @@ def test_trainer(world, bug):
     )
     arguments = transformers.TrainingArguments(
         world.tmp_path,
-        use_cpu=True,
-        ddp_backend="gloo",
+        use_cpu=on_cpu(),
+        ddp_backend=dist.get_backend(),
         per_device_train_batch_size=BATCH // 2 // world.size,
         gradient_accumulation_steps=2,
         average_tokens_across_devices=bug != "per_rank",

@@ -2,11 +2,14 @@
 
 import lightning
 import torch
+import torch.distributed as dist
 import transformers
 from accelerate import Accelerator
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, random_split
+
+from tests.support.frameworks import devices_of, on_cpu
 
 ROWS = torch.linspace(0, 1, 64).view(16, 4)
 
@@ -14,13 +17,13 @@ ROWS = torch.linspace(0, 1, 64).view(16, 4)
 def train(model, optimizer, loader, backward, steps=True):
     for batch in loader:
         optimizer.zero_grad()
-        backward(model(batch).square().mean())  # forward
+        backward(model(batch.to(next(model.parameters()).device)).square().mean())  # forward
         if steps:
             optimizer.step()  # here
 
 
 def with_accelerate():
-    accelerator, model = Accelerator(cpu=True), nn.Linear(4, 1)
+    accelerator, model = Accelerator(cpu=on_cpu()), nn.Linear(4, 1)
     parts = model, torch.optim.SGD(model.parameters(), 0.1), DataLoader(ROWS, 2, shuffle=True)
     return accelerator, *accelerator.prepare(*parts)
 
@@ -59,14 +62,14 @@ def test_legal_accelerate_with_a_seeded_split():
 
 
 def test_accelerate_padding():
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator(cpu=on_cpu())
     for batch in accelerator.prepare(DataLoader(ROWS[:7], 2)):  # here
         accelerator.gather(batch)
 
 
 def with_fabric(world):
     fabric, model = (
-        lightning.Fabric(accelerator="cpu", strategy="ddp", devices=world.size),
+        lightning.Fabric(**devices_of(world), strategy="ddp"),
         nn.Linear(4, 1),
     )
     fabric.launch()
@@ -119,8 +122,7 @@ class Regression(lightning.LightningModule):
 def fit(world, module, resumes=False, validated=4, **options):
     keeper = ModelCheckpoint(world.tmp_path, monitor="loss", save_top_k=1, save_last=True)
     trainer = lightning.Trainer(
-        accelerator="cpu",
-        devices=world.size,
+        **devices_of(world),
         strategy="ddp",
         max_epochs=2 + resumes,
         accumulate_grad_batches=2,
@@ -161,8 +163,8 @@ class Model(nn.Linear):
 def run_trainer(world, kind):
     arguments = transformers.TrainingArguments(
         world.tmp_path,
-        use_cpu=True,
-        ddp_backend="gloo",
+        use_cpu=on_cpu(),
+        ddp_backend=dist.get_backend(),
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         num_train_epochs=2,
