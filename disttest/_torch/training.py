@@ -36,6 +36,14 @@ def is_in_backward() -> bool:
     return bool(hooks.GRAPH_TASK.value() != -1)
 
 
+@hooks.CURRENT_NODE.guard(True)
+def is_at_an_activation() -> bool:
+    """Whether the backward pass is at neither a parameter, nor SyncBatchNorm, nor its end."""
+    node = hooks.CURRENT_NODE.value()
+    is_at_parameter = isinstance(getattr(node, "variable", None), torch.nn.Parameter)
+    return not (node is None or is_at_parameter or type(node).__name__ == "SyncBatchNormBackward")
+
+
 @hooks.RUN_BACKWARD.guard(False)
 def runs_backward(frame: FrameType) -> bool:
     """Whether that is the frame which waits for autograd's engine."""

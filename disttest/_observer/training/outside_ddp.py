@@ -11,16 +11,18 @@ from disttest._observer.interceptors import Invocation
 from disttest._observer.training.listener import Forward, Listener, parameters_of
 from disttest._observer.training.replicas import Replicas
 from disttest._platform import tensors
+from disttest._torch import training
 from disttest._trace.calls import Family
 
 _SPLITTING = (Family.ALL_TO_ALL, Family.REDUCE_SCATTER, Family.SEND, Family.RECV)
+_SUMS = (Family.ALL_REDUCE, Family.REDUCE)
 
 
 class OutsideDDP(Listener):
     """An optimizer that steps DDP's parameters holds replicas alone, unless some are shards.
 
-    A shard, as of a classifier or an embedding, is of use only if ranks exchange activations. So
-    where they have done that before the first step, only scalars are taken for replicas.
+    A shard, as of a classifier or an embedding, serves other ranks' samples, so the gradient of an
+    activation must cross ranks. If one may have, only scalars are taken for replicas.
     """
 
     def __init__(self, replicas: Replicas) -> None:
@@ -38,11 +40,17 @@ class OutsideDDP(Listener):
 
     def called(self, invocation: Invocation) -> None:
         call = invocation.known.call
-        # An activation's gradient goes back by a call from Python, whatever its shape.
-        if call.family in _SPLITTING or (call.in_backward and not call.waited_unseen):
-            self._may_be_split = True
-        elif call.family is not Family.BROADCAST:  # DDP's buckets, and metrics, are flat.
-            self._may_be_split |= max(map(len, call.shapes), default=0) > 1
+        if self._may_be_split or call.waited_unseen or call.module:  # DDP's and FSDP2's own.
+            return
+        if call.in_backward:
+            self._may_be_split = training.is_at_an_activation()
+        elif call.family in _SUMS and max(map(len, call.shapes), default=0) > 1:
+            # A program may send it back by hand, but only ahead of DDP's backward pass.
+            inside = (each for module in self._wrapped for each in module.parameters())
+            is_float = "float" in (call.dtype or "")
+            self._may_be_split = is_float and all(each.grad is None for each in inside)
+        else:
+            self._may_be_split = call.family in _SPLITTING
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if optimizer in self._searched:

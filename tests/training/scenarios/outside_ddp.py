@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
 from torch import nn
+from torch.distributed import _functional_collectives as functional
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
@@ -87,6 +89,26 @@ def test_bug_scale_in_no_module():
     train(model, scale.mul, torch.optim.SGD([*model.parameters(), scale], lr=0.1))
 
 
+def test_bug_unseeded_head_averaged_by_hand():
+    head = nn.Linear(4, 2)
+    train(wrapped(), head, before_step=lambda: average(each.grad for each in head.parameters()))
+
+
+def test_bug_head_with_metrics():
+    def measured(features):
+        dist.all_gather([torch.empty(6, 4), torch.empty(6, 4)], features.detach())
+        dist.all_reduce(torch.eye(2, dtype=torch.int64))
+        return features
+
+    train(wrapped(), seeded_head(), exchange=measured, before_step=lambda: average([torch.eye(2)]))
+
+
+def test_bug_head_beside_a_comm_hook():
+    model = wrapped()
+    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    train(model, seeded_head())
+
+
 def test_legal_head_with_its_own_wrapper():
     train(wrapped(), DistributedDataParallel(nn.Linear(4, 2)))
 
@@ -127,6 +149,30 @@ class FlatGather(torch.autograd.Function):
 @pytest.mark.parametrize("gather", [gathered, FlatGather.apply], ids=["torchs", "own"])
 def test_legal_split_classifier_whose_features_are_sent_flat(gather):
     train(wrapped(), nn.Linear(4, 2), exchange=lambda own: gather(own.flatten()).view(12, 4))
+
+
+def test_legal_split_classifier_under_a_compiler():
+    def gather(own):
+        return functional.all_gather_tensor_autograd(own, 0, dist.group.WORLD) + 0
+
+    train(wrapped(), nn.Linear(4, 2), exchange=torch.compile(gather, backend="aot_eager"))
+
+
+@pytest.mark.parametrize("by", ["hand", "hook"])
+def test_legal_split_classifier_that_returns_the_gradient_itself(world, by):
+    model, head = wrapped(), nn.Linear(4, 2)
+    optimizer = sgd(model, head)
+    for _ in range(3):
+        own, features = model(torch.randn(6, 4)), torch.empty(12, 4)
+        dist.all_gather(list(features.chunk(2)), own.detach())
+        features.requires_grad_()
+        if by == "hook":
+            features.register_post_accumulate_grad_hook(lambda each: average([each.grad]))
+        head(features).square().mean().backward()
+        average([features.grad] * (by == "hand"))
+        own.backward(features.grad.chunk(2)[world.rank])
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def test_legal_experts():
