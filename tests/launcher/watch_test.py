@@ -102,6 +102,7 @@ def test_a_file_that_was_read_starts_a_run(tmp_path):
     with Watch(site.project, "-q", "data_test.py", env=variables) as watch:
         assert "1 passed" in watch.read_to()
 
+        (site.packages / "__pycache__").mkdir()  # As Python does, and that is no install.
         model.write_text("2")
         output = watch.read_to()
         assert output.startswith("disttest: configs/model.yaml changed: running again\n")
@@ -111,6 +112,9 @@ def test_a_file_that_was_read_starts_a_run(tmp_path):
         output = watch.read_to()
         assert output.startswith("disttest: limits.txt changed, and bears on what is kept")
         assert "('3', '2') == " in output
+
+        (site.packages / "other-1.0.dist-info").mkdir()
+        assert "site-packages changed, and bears on what is kept" in watch.read_to()
         watch.assert_ends_and_leaves_nothing(signal.SIGTERM)
 
 

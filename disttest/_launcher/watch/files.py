@@ -9,6 +9,7 @@ import collections
 import contextlib
 import hashlib
 import os
+import stat
 import time
 from collections.abc import Collection, Iterable
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -32,7 +33,7 @@ _LARGEST_COMPARED = 1 << 20
 
 
 class Stamp(NamedTuple):
-    """What changes when a file is written or replaced."""
+    """What changes when a file is written or replaced, or a package is installed in a folder."""
 
     changed_ns: int
     modified_ns: int
@@ -43,9 +44,20 @@ class Stamp(NamedTuple):
 def stamp_of(path: str) -> Stamp | None:
     try:
         status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            return Stamp(0, hash(_installed_in(path)), 0, status.st_ino)
     except OSError:
         return None
     return Stamp(status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino)
+
+
+def _installed_in(folder: str) -> frozenset[tuple[str, int]]:
+    """A folder's own time would also change with its first __pycache__, as a package's does."""
+    return frozenset(
+        (each.name, each.stat(follow_symlinks=False).st_mtime_ns if "." in each.name else 0)
+        for each in list(os.scandir(folder))
+        if each.name != "__pycache__"
+    )
 
 
 class HeldFiles:
@@ -66,7 +78,7 @@ class HeldFiles:
             if path not in self._stamps[folder]:
                 self._stamps[folder][path] = stamp
                 # A time that lies ahead is that of a file server with another clock.
-                if stamp and read_after_ns <= stamp.changed_ns <= time.time_ns() and folder != real:
+                if stamp and read_after_ns <= stamp.changed_ns <= time.time_ns():
                     self._spoiled.append(path)
 
     def changed(self, folders: Iterable[str]) -> list[str]:
