@@ -41,7 +41,7 @@ from disttest._record.pieces import (
     piece_of,
     pieces_in,
 )
-from disttest._torch import training
+from disttest._torch import cuda, training
 from disttest._torch.hook import hide_from_compiler, problem_of
 from disttest._trace.calls import Family, Site
 
@@ -165,6 +165,10 @@ class Recorder(Listener):
         if self._depth == 0:
             self._safely(self._end_step, optimizer, site)
 
+    def captured(self) -> None:
+        reason = "the training runs in a CUDA graph, whose replays cannot be recorded"
+        self._give_up(Problem(reason, "Turn CUDA graphs off for this test", current_site()))
+
     def end(self) -> None:
         if self._depth:
             self._give_up(Problem("an optimizer's step raised", "Let every step run to its end"))
@@ -185,6 +189,8 @@ class Recorder(Listener):
         return threading.get_ident() == self._thread and not training.is_in_backward()
 
     def _safely(self, function: Callable[..., object], *args: Any) -> None:
+        if cuda.is_capturing():
+            self.captured()
         if self._is_on and os.getpid() == self._pid:
             try:
                 function(*args)

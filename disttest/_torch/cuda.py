@@ -21,6 +21,11 @@ def current_stream(tensor: torch.Tensor) -> int | None:
     return hooks.CURRENT_STREAM.value(tensor.get_device())  # type: ignore[no-any-return]
 
 
+def is_capturing() -> bool:
+    """Whether kernels now go into a CUDA graph. They do not run, and no value may be read."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 @hooks.PENDING_WORKS.guard(False)
 def await_nccl_watchdogs() -> bool:
     """Waits until they have let go of finished calls. False if there is no NCCL group."""

@@ -22,7 +22,7 @@ from disttest._observer.call_table import CallTable
 from disttest._observer.interceptors import Interceptor, Invocation, Proceed
 from disttest._observer.training.listener import Forward, Listener, current_site
 from disttest._protocol.events import BlindSpot, Observation
-from disttest._torch import hooks, training
+from disttest._torch import cuda, hooks, training
 from disttest._torch.hook import hide_from_compiler, problem_of
 
 __tracebackhide__ = True
@@ -87,9 +87,10 @@ class TrainingHooks:
             self._listeners = [*(self._make_listeners() if self._is_checked else ()), *guests]
             gc.callbacks.append(self._note_collection)
             self.on_start()
+        is_captured = cuda.is_capturing()
         for listener in self._listeners:
             try:
-                event(listener)
+                listener.captured() if is_captured else event(listener)
             except Exception as error:  # The test must go on as it would without the listener.
                 reason = f"the training could not be followed ({problem_of(error)})"
                 spot = BlindSpot(listener.observation, reason, _REMEDY, current_site())

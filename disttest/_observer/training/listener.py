@@ -67,6 +67,9 @@ class Listener:
     def stepped(self, optimizer: Optimizer, site: Site | None) -> None:
         """It has ended."""
 
+    def captured(self) -> None:
+        """One of those events went into a CUDA graph instead, whose replays cannot be seen."""
+
     def end(self) -> None:
         """The test is over."""
 

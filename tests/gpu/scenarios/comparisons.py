@@ -49,3 +49,15 @@ def test_check_resume(world, finding):
         if world.rank == 0 and step == 0:
             torch.save((model.state_dict(), optimizer.state_dict(), 1), path.with_suffix(".new"))
             os.replace(path.with_suffix(".new"), path)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
+@pytest.mark.distributed(same_as_one_rank=True)
+@pytest.mark.parametrize("finding", ["NotChecked"])
+def test_steps_in_a_cuda_graph(world, finding):
+    model, optimizer, shares = set_up(world)
+    model(shares[0]).square().mean().backward()
+    optimizer.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    graph.replay()

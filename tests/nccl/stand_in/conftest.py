@@ -19,4 +19,5 @@ dist.Backend.register_backend("nccl-lazy", create, devices=["cpu"])
 dist.ProcessGroup._register_backend = register
 torch.cuda.synchronize = lambda device=None: nccl_stand_in.synchronize()
 torch.cuda.is_initialized = lambda: True
+torch.cuda.is_current_stream_capturing = lambda: False
 torch.cuda.manual_seed_all = lambda seed: None

@@ -105,6 +105,15 @@ def test_legal_each_rank_takes_a_slice(world):
     train(wrapped(), whole(), lambda batch: batch.chunk(2)[world.rank])
 
 
+def test_legal_steps_that_a_cuda_graph_captures(monkeypatch):
+    model = wrapped()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        patch.setattr(torch.Tensor, "__int__", None)  # To read a value would spoil the capture.
+        train(model, torch.randn(40, 2, 4))
+
+
 def test_legal_constant_data():
     train(wrapped(), whole(torch.ones(8, 4)))
 
