@@ -27,7 +27,7 @@ _CACHE_CODE = re.compile(
 _LOCK_CODE = re.compile(r"(filelock|portalocker|fasteners)/")
 _WORK = re.compile(r"backward|save\w*|dump|write_(text|bytes)")
 _HOOKS = "disttest._observer."
-_ASSERTION = re.compile(r"LOAD_ASSERTION_ERROR|AssertionError$|(ATTR|METHOD) .*\bassert")
+_ASSERTION = re.compile(r"LOAD_ASSERTION_ERROR|\bAssertionError\b|(ATTR|METHOD) .*\bassert")
 _LOOK = re.compile(r"^LOAD_(?!CONST).*\b(exists|is_?file|is_?dir|stat|getsize)\b")
 # These look at a path for their own ends, and their caller learns nothing of it.
 _PRIVATE_LOOKS = ("shutil", "linecache", "tokenize")

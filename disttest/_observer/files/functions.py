@@ -9,6 +9,7 @@ import builtins
 import contextlib
 import fcntl
 import functools
+import glob
 import io
 import os
 import shutil
@@ -61,6 +62,8 @@ class Files:
             for name in names.split():
                 stand_ins.replace(module, name, wrapper)
         builtins.open = io.open
+        if sys.version_info[:2] == (3, 13):  # Its Path.glob has kept the original.
+            glob._StringGlobber.scandir = os.scandir  # type: ignore[attr-defined]
         self._writers.install()
 
     def begin_test(self) -> None:
