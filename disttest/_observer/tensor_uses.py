@@ -145,11 +145,8 @@ class TensorUses:
             is_hook = frame.f_back is None or training.runs_backward(frame.f_back)
             if is_hook and frame.f_code is not _MODE_CODE:
                 self._mode.switch(self._is_wanted())
-        elif (
-            event.startswith("c_")
-            and training.runs_backward(frame)
-            and not training.is_in_backward()
-        ):
+        elif training.runs_backward(frame) and not training.is_in_backward():
+            # Any event: from Python 3.12, a native call that was under way has none for its end.
             sys.setprofile(None)
             self._mode.switch(self._is_wanted())
 

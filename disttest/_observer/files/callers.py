@@ -57,6 +57,12 @@ class Caller(NamedTuple):
         return self.innermost.f_globals.get("__name__") in _PRIVATE_LOOKS
 
     @property
+    def globs(self) -> bool:
+        """Whether a folder that is missing counts as empty."""
+        module, function = self.innermost.f_globals.get("__name__"), self.innermost.f_code.co_name
+        return module in ("glob", "os") or (module, function) == ("pathlib", "_scandir")
+
+    @property
     def asserts(self) -> bool:
         code = self.frame.f_code
         return owner_of(code.co_filename) is Owner.USER and self.frame.f_lineno in _assertions(code)

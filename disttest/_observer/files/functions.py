@@ -101,8 +101,7 @@ class Files:
         """Before the read, which counts whether or not it finds the path."""
         self._reads += 1
         polls = action is Action.POLL or caller.polls(is_look=action is Action.LIST)
-        is_glob = caller.innermost.f_globals.get("__name__") in ("glob", "os")
-        may_be_missing = is_glob or (action is not Action.ASSERT and caller.tolerates_absence)
+        may_be_missing = caller.globs or (action is not Action.ASSERT and caller.tolerates_absence)
         action = Action.POLL if polls else action
         self._log.record(action, path, caller, now(), needs_no_folder=may_be_missing)
 
