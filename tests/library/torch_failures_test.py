@@ -76,7 +76,6 @@ EXPECTED = {
     errors.ConfigurationError: {
         "unknown_backend": {"message": "Unknown backend type bogus"},
         "unknown_device_backend": {},
-        "ucc_not_built": {},
         "missing_variable": {},
         "second_init": {},
         "unknown_scheme": {"message": "No rendezvous handler for bogus://"},
@@ -97,6 +96,9 @@ EXPECTED = {
     errors.IoError: {"missing_file": {}},
     errors.InternalError: {"other": {}},
 }
+# An older torch does not know the name.
+_OF_UCC = errors.ConfigurationError if torch.__version__ < "2.14" else errors.FeatureNotAvailable
+EXPECTED[_OF_UCC]["ucc_not_built"] = {}
 KIND_OF = {name: kind for kind, failures in EXPECTED.items() for name in failures}
 
 

@@ -89,7 +89,7 @@ def test_channels_last_fails_only_where_the_two_sides_differ(run):
     assert len(scrambled) == 8
     assert all(": InvalidArgument" in text and "the wrong elements" in text for text in scrambled)
     assert run.not_passed("test_alike") == {}
-    assert run["test_gather_single"].outcome == ("passed" if IS_NCCL2 else "skipped")
+    assert run["test_gather_single"].outcome == ("skipped" if torch.__version__ < "2.14" else "passed")
 
 
 @pytest.mark.parametrize(
