@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import itertools
-import os
 import re
 import signal
 import subprocess
@@ -21,7 +20,7 @@ from tests.support import finding_examples
 from tests.support.runs import ROOT, Case, read_junit, user_environment
 
 TIME_LIMIT = 560
-SIDE_BY_SIDE = max(4, len(os.sched_getaffinity(0)) // 2)
+SIDE_BY_SIDE = 4
 NCCL = ROOT / "tests" / "nccl" / "scenarios"
 BUDGETS = ROOT / "tests" / "library" / "scenarios" / "budgets.py"
 PROGRAMS = {
@@ -66,7 +65,7 @@ def as_named(cases: dict[str, Case]) -> list[Row]:
     """A case's last parameter is its finding, if it is capitalised. The other cases must pass."""
     rows = []
     for name, case in cases.items():
-        finding = re.search(r"[-[]([A-Z][a-z]\w+)-\w+-w\d+\]", name)
+        finding = re.search(r"[-[](?!True|False)([A-Z][a-z]\w+)-\w+-w\d+\]", name)
         expected = finding[1] if finding else "passed"
         if case.outcome != "skipped":
             rows.append((name, said(case), expected in said(case)))

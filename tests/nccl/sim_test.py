@@ -89,7 +89,8 @@ def test_channels_last_fails_only_where_the_two_sides_differ(run):
     assert len(scrambled) == 8
     assert all(": InvalidArgument" in text and "the wrong elements" in text for text in scrambled)
     assert run.not_passed("test_alike") == {}
-    assert run["test_gather_single"].outcome == ("skipped" if torch.__version__ < "2.14" else "passed")
+    has_it = hasattr(torch.distributed, "gather_single")
+    assert run["test_gather_single"].outcome == ("passed" if has_it else "skipped")
 
 
 @pytest.mark.parametrize(
