@@ -99,6 +99,7 @@ def test_the_page_plots_each_layer(run, folder):
         ("own_generator", "the module 2 (Noise) draws random numbers", "noise to 0"),
         ("overflow", "gradients overflowed and a step was skipped", "a lower init_scale"),
         ("no_step_is_seen", "has an optimizer, but no step was seen", "outside torch.compile"),
+        ("cuda_graph", "runs in a CUDA graph", "Turn CUDA graphs off"),
         ("chaos", "in step 1 the round-off is so large", "in float32"),
         ("too_large", "passed the limit of 2 steps in step 3", "at most 2 steps"),
         ("needs_two_ranks", "on one rank the test fails: AssertionError", "at world size 1"),

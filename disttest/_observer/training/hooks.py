@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import operator
 import os
 import sys
 import threading
@@ -87,10 +88,11 @@ class TrainingHooks:
             self._listeners = [*(self._make_listeners() if self._is_checked else ()), *guests]
             gc.callbacks.append(self._note_collection)
             self.on_start()
-        is_captured = cuda.is_capturing()
+        if cuda.is_capturing():
+            event = operator.methodcaller("captured")
         for listener in self._listeners:
             try:
-                listener.captured() if is_captured else event(listener)
+                event(listener)
             except Exception as error:  # The test must go on as it would without the listener.
                 reason = f"the training could not be followed ({problem_of(error)})"
                 spot = BlindSpot(listener.observation, reason, _REMEDY, current_site())

@@ -40,7 +40,7 @@ class OutsideDDP(Listener):
 
     def called(self, invocation: Invocation) -> None:
         call = invocation.known.call
-        if self._may_be_split or call.waited_unseen or call.module:  # DDP's and FSDP2's own.
+        if self._may_be_split or call.module:  # FSDP2 moves parameters.
             return
         if call.in_backward:
             self._may_be_split = training.is_at_an_activation()

@@ -290,6 +290,14 @@ def test_no_step_is_seen(world):
     disttest.track(rate=optimizer.defaults["lr"])
 
 
+def test_cuda_graph(world, monkeypatch):
+    train(model := network())
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        train(model)
+
+
 def test_chaos(world):
     class Chaos(nn.Module):
         def forward(self, x):
