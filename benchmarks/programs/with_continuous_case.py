@@ -10,7 +10,7 @@ class Tests(common_distributed.MultiProcContinuousTest):
     world_size = SIZE
 
     @classmethod
-    def backend_str(cls) -> str:
+    def backend_str(cls, *_) -> str:
         return "gloo"
 
 

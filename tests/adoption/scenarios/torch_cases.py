@@ -125,7 +125,7 @@ class Lasting(harness.MultiProcContinuousTest):
     ran = 0
 
     @classmethod
-    def backend_str(cls):
+    def backend_str(cls, *_):
         return "gloo"
 
     def test_1_first(self):
