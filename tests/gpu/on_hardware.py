@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import itertools
 import re
 import signal
@@ -61,20 +62,21 @@ def examples(cases: dict[str, Case]) -> list[Row]:
     return rows
 
 
-def as_named(cases: dict[str, Case]) -> list[Row]:
+def as_named(cases: dict[str, Case], may_skip: bool) -> list[Row]:
     """A case's last parameter is its finding, if it is capitalised. The other cases must pass."""
     rows = []
     for name, case in cases.items():
         finding = re.search(r"[-[](?!True|False)([A-Z][a-z]\w+)-\w+-w\d+\]", name)
         expected = finding[1] if finding else "passed"
-        if case.outcome != "skipped":
+        if not (may_skip and case.outcome == "skipped"):
             rows.append((name, said(case), expected in said(case)))
     return rows
 
 
 def as_on_gloo(cases: dict[str, Case]) -> list[Row]:
     """Each case ends as its twin on gloo does, which other tests have judged."""
-    rows = []
+    # Or twins that fail alike, as at an import, would count as right.
+    rows = all_pass({name: case for name, case in cases.items() if "legal" in name})
     for name, case in cases.items():
         if (twin := re.sub(r"nccl\w*-w", "gloo-w", name)) != name:
             rows.append((name, said(case), twin in cases and said(cases[twin]) == said(case)))
@@ -103,6 +105,7 @@ def checks(nccl: str, gloo: str, has_gpu: bool) -> list[Check]:
     """The longest first."""
     on_nccl = f"--backend={nccl}"
     has_frameworks = has_gpu and all(map(find_spec, ("accelerate", "lightning", "transformers")))
+    named = functools.partial(as_named, may_skip=not has_gpu)
     on_memory = [] if has_gpu else ["-k", "not leak"]
     # The programs assert their values, so that it is NCCL that fails them, and not our checks.
     bare = [on_nccl, *["--allow=InvalidArgument,BufferRace", "--case-timeout=25"] * has_gpu]
@@ -112,16 +115,16 @@ def checks(nccl: str, gloo: str, has_gpu: bool) -> list[Check]:
             Check(f"frameworks: {each.stem}", [f"--backend={nccl},gloo", each], as_on_gloo)
             for each in FRAMEWORKS * has_frameworks
         ),
-        Check("features", [on_nccl, SCENARIOS / "features.py"], as_named),
-        Check("comparisons", [on_nccl, SCENARIOS / "comparisons.py"], as_named),
+        Check("features", [on_nccl, SCENARIOS / "features.py"], named),
+        Check("comparisons", [on_nccl, SCENARIOS / "comparisons.py"], named),
         Check(f"suites on {nccl}", [on_nccl, "--world-size=3", "suites"], all_pass),
         Check(
             "the model", ["--backend=nccl_sim", *itertools.chain(*PROGRAMS.values())], side="model"
         ),
         Check("examples/findings", [on_nccl, *(each.path for each in EXAMPLES)], examples),
         Check(f"suites on {gloo}", [f"--backend={gloo}", "--world-size=3", "suites"], all_pass),
-        Check("leaks and races", [f"--backend={nccl},{gloo}", MEMORY, *on_memory], as_named),
-        Check("training", [on_nccl, SCENARIOS / "training.py"], as_named),
+        Check("leaks and races", [f"--backend={nccl},{gloo}", MEMORY, *on_memory], named),
+        Check("training", [on_nccl, SCENARIOS / "training.py"], named),
         Check("measure()", [on_nccl, BUDGETS], all_pass),
     ]
 
