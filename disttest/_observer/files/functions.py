@@ -48,7 +48,7 @@ class Files:
         for module, names, wrapper in (
             (io, "open", self._open),
             (os, "open", self._open_descriptor),
-            (os, "stat access", self._look),
+            (os, "stat lstat access", self._look),
             (os, "utime", self._touch),
             (os, "listdir scandir", self._list),
             (os, "mkdir", self._make_folder),

@@ -115,6 +115,14 @@ def flags_in_a_helper(world):
 
 
 @way
+def flag_found_by_its_name(world):
+    if world.rank == 0:
+        (world.tmp_path / "ready").touch()
+    while not glob.glob(f"{world.tmp_path}/ready"):
+        time.sleep(0.001)
+
+
+@way
 def content(world):
     if world.rank == 0:
         (world.tmp_path / "state").write_text("ready")
