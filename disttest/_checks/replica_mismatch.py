@@ -24,6 +24,8 @@ _SAME_UPDATES = (
 _FOR_DTENSORS = "For a DTensor, check that a Partial gradient is reduced before it is used"
 _WRAP_IT = (
     "Put it in the module that DDP wraps, and use it in that module's forward pass",
+    "If it is a shard that gets gathered features, their gradient never went back to the other "
+    "ranks: gather with torch.distributed.nn.functional.all_gather",
     "If each rank is meant to have its own, give that an optimizer of its own",
 )
 _NO_STEP = (Change.OUTSIDE_STEP, Change.AFTER_LAST_USE)

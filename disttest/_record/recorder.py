@@ -23,7 +23,7 @@ from torch.optim import Optimizer
 from disttest._frozen import frozen
 from disttest._observer.interceptors import Invocation
 from disttest._observer.training import hooks
-from disttest._observer.training.listener import Listener, current_site, parameters_of
+from disttest._observer.training.listener import NO_GRAPHS, Listener, current_site, parameters_of
 from disttest._platform.modules import COMPILED
 from disttest._record import tracking
 from disttest._record.entries import End, Piece, Problem, RankStep, Tracked
@@ -167,7 +167,7 @@ class Recorder(Listener):
 
     def captured(self) -> None:
         reason = "the training runs in a CUDA graph, whose replays cannot be recorded"
-        self._give_up(Problem(reason, "Turn CUDA graphs off for this test", current_site()))
+        self._give_up(Problem(reason, NO_GRAPHS, current_site()))
 
     def end(self) -> None:
         if self._depth:

@@ -19,6 +19,7 @@ LINES = {
     "ZeRO step": marked_line(REPLICAS, "own_zero", "step"),
     "step of both": marked_line(OUTSIDE, "train", "step"),
     "loop": marked_line(DATA, "train", "loop"),
+    "zip": marked_line(DATA, "train_on_two", "loop"),
     "evaluation": marked_line(DATA, "evaluate", "loop"),
     "skipped": marked_line(DATA, "skip", "forward"),
 }
@@ -97,6 +98,11 @@ def test_a_parameter_that_ddp_was_not_given(run, test, name, since):
     assert f"since {since}: it is outside the module that DDP wraps" in words
 
 
+def test_a_shard_that_keeps_the_gradient_of_gathered_features_is_told_to_return_it(run):
+    case = run["test_bug_split_classifier_that_returns_no_gradient"]
+    assert ": ReplicaMismatch at " in case.first_line and "nn.functional.all_gather" in case.text
+
+
 def test_a_long_run_has_a_range_of_steps_with_the_right_one(run):
     since = summary(run, "long_run", "rank 1: ReplicaMismatch", "step").partition("since ")[2]
     steps = list(map(int, re.findall(r"\d+", since.partition(":")[0])))
@@ -125,6 +131,12 @@ def test_replicas_that_were_never_equal(run):
 def test_replicas_that_a_hook_of_the_users_keeps_apart_are_not_checked(run):
     line = run["test_unknown_own_hook"].first_line
     assert ": NotChecked at " in line and "comm hook" in line
+
+
+def test_batches_that_a_cuda_graph_trains_on_are_not_checked(run):
+    line = run["test_unknown_batches_of_replays[split-gloo-w2]"].first_line
+    assert ": NotChecked at " in line and f"{LINES['loop']}: " in line and "CUDA graph" in line
+    assert ": SameData at " in run["test_unknown_batches_of_replays[whole-gloo-w2]"].first_line
 
 
 def test_a_rank_that_raised_is_not_blamed_for_the_step_that_it_missed(run):
@@ -165,6 +177,12 @@ def test_wrong_data_is_named_at_its_loop(run, test, start):
 )
 def test_samplers_that_do_not_fit_are_named_with_their_cause(run, test, ranks, cause):
     assert cause in summary(run, f"split_by_{test}", f"ranks {ranks}: SamplerMismatch", "loop")
+
+
+@pytest.mark.parametrize("mix", ["concatenated", "in_turn", "accumulated"])
+def test_a_loader_without_a_sampler_is_found_beside_one_with(run, mix):
+    test = f"one_of_two_loaders_is_not_split[{mix}-gloo-w2]"
+    assert "gave the same batches, 8 in a row" in summary(run, test, "ranks 0-1: SameData", "zip")
 
 
 def test_counted_padding_is_a_warning(run):

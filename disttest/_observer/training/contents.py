@@ -21,22 +21,26 @@ class Contents(NamedTuple):
     """A summary that ranks can compare."""
 
     digest: bytes
-    largest: int | None
-    """The most elements in one tensor. A vector of integers is left out: it may be indices."""
-    sizes: frozenset[int]
+    sizes: dict[bytes, int]
+    """Of each tensor, by its digest. A vector of integers is left out: it may be indices."""
+
+    @property
+    def largest(self) -> tuple[bytes, int]:
+        return max(self.sizes.items(), key=lambda each: each[1], default=(b"", -1))
 
 
 @training.unobserved()
 def contents_of(value: object) -> Contents:
     """Of a large tensor it reads evenly spaced elements."""
-    whole, sizes = hashlib.sha1(usedforsecurity=False), []
+    whole, sizes = hashlib.sha1(usedforsecurity=False), {}
     for each in itertools.islice(_values_in(value, _DEEPEST), _MOST_VALUES):
         if isinstance(each, torch.Tensor):
-            sizes += [each.numel()] * (each.dim() > 1 or each.is_floating_point())
-            flat = each.reshape(-1)
+            flat, is_data = each.reshape(-1), each.dim() > 1 or each.is_floating_point()
             each = tensors.digest(flat[:: len(flat) // _MOST_ELEMENTS | 1])
+            if is_data:
+                sizes[each] = len(flat)
         whole.update(each)
-    return Contents(whole.digest(), max(sizes, default=None), frozenset(sizes))
+    return Contents(whole.digest(), sizes)
 
 
 def _values_in(value: Any, depth: int) -> Iterator[torch.Tensor | bytes]:

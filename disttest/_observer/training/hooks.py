@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import gc
-import operator
 import os
 import sys
 import threading
@@ -75,24 +74,28 @@ class TrainingHooks:
             self._tell(lambda each: each.end())
         if self._listeners is not None:
             gc.callbacks.remove(self._note_collection)
+            for spot in filter(None, (each.blind_spot for each in self._listeners)):
+                self._blind_spots.setdefault(spot.observation, spot)
         self._listeners, self._is_on = None, False
 
     def take_blind_spots(self) -> list[BlindSpot]:
         spots, self._blind_spots = list(self._blind_spots.values()), {}
         return spots
 
-    def _tell(self, event: _Event) -> None:
+    def _tell(self, event: _Event, trains: bool = False) -> None:
         if not self._is_on:
             return
         if self._listeners is None:
             self._listeners = [*(self._make_listeners() if self._is_checked else ()), *guests]
             gc.callbacks.append(self._note_collection)
             self.on_start()
-        if cuda.is_capturing():
-            event = operator.methodcaller("captured")
+        is_captured = cuda.is_capturing()  # To read a tensor would then spoil the graph.
         for listener in self._listeners:
             try:
-                event(listener)
+                if not is_captured:
+                    event(listener)
+                elif trains:
+                    listener.captured()
             except Exception as error:  # The test must go on as it would without the listener.
                 reason = f"the training could not be followed ({problem_of(error)})"
                 spot = BlindSpot(listener.observation, reason, _REMEDY, current_site())
@@ -133,7 +136,7 @@ class TrainingHooks:
         if not training.is_in_backward():  # Activation checkpointing repeats it there.
             has_grad = torch.is_grad_enabled()
             forward = Forward(model, inputs, current_site(), has_grad, has_grad and syncs, members)
-            self._tell(lambda each: each.forward(forward))
+            self._tell(lambda each: each.forward(forward), trains=has_grad)
 
     def _note_sharded(self, module: Any) -> None:
         """Modules are sharded from the inside out, so each is a root until one around it comes."""
@@ -160,7 +163,7 @@ class TrainingHooks:
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling() and not training.is_priming(sys._getframe()):
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-            self._tell(lambda each: each.before_step(optimizer, has_closure))
+            self._tell(lambda each: each.before_step(optimizer, has_closure), trains=True)
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
         if not torch.compiler.is_compiling() and not training.is_priming(sys._getframe()):

@@ -11,8 +11,10 @@ from torch.optim import Optimizer
 
 from disttest._observer.interceptors import Invocation
 from disttest._platform import frames
-from disttest._protocol.events import Observation
+from disttest._protocol.events import BlindSpot, Observation
 from disttest._trace.calls import Site
+
+NO_GRAPHS = "Turn CUDA graphs off for this test"
 
 
 class Forward(NamedTuple):
@@ -36,6 +38,8 @@ class Listener:
 
     observation = Observation.REPLICAS
     """What counts as not observed if the listener fails."""
+    blind_spot: BlindSpot | None = None
+    """What it could not follow, though it has not failed. It is read after `end`."""
 
     def before_wrapping(self, module: torch.nn.Module) -> None:
         """DDP is about to get the module."""
@@ -68,7 +72,7 @@ class Listener:
         """It has ended."""
 
     def captured(self) -> None:
-        """One of those events went into a CUDA graph instead, whose replays cannot be seen."""
+        """A forward pass or a step went into a CUDA graph, whose replays cannot be seen."""
 
     def end(self) -> None:
         """The test is over."""

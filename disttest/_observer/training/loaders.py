@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 
 from disttest._observer.interceptors import Invocation
 from disttest._observer.training.contents import Contents, contents_of
-from disttest._observer.training.listener import Forward, Listener
+from disttest._observer.training.listener import NO_GRAPHS, Forward, Listener
 from disttest._observer.training.models import checksum_of
 from disttest._observer.training.passes import MOST_BATCHES, Pass
 from disttest._observer.training.reductions import Reductions
-from disttest._protocol.events import Observation
+from disttest._protocol.events import BlindSpot, Observation
 from disttest._protocol.training import CountedPadding, RepeatedShuffle
 from disttest._torch import hooks, training
 from disttest._trace.calls import Call, Family, Site
@@ -25,6 +25,7 @@ MOST_PASSES = 32
 _MOST_SOURCES = 8
 _AVERAGING = (Family.ALL_REDUCE, Family.REDUCE_SCATTER)
 _SPLITTING = (Family.ALL_TO_ALL, Family.SEND, Family.RECV)
+_REPLAYED = "these batches go to the replays of a CUDA graph, which cannot be seen"
 
 
 class Loaders(Listener):
@@ -40,6 +41,8 @@ class Loaders(Listener):
         """Those that have given a batch since the last forward pass."""
         self._sources: list[Pass] = []
         """Those that the last forward pass was for."""
+        self._zipped: list[Pass] = []
+        """Those that have given batches together in this step. Each may get a pass of its own."""
         self._model: weakref.ref[torch.nn.Module] | None = None
         self._was_training = self._has_averaged = self._has_evaluated = False
         self._awaiting_step: list[tuple[int, ...]] = []
@@ -55,6 +58,8 @@ class Loaders(Listener):
         self._evaluation: Pass | None = None
         self._counted: tuple[Pass, Call] | None = None
         self._told: set[object] = set()
+        self._is_captured = False
+        self._after_capture = collections.deque[Pass](maxlen=MOST_PASSES)
 
     def drew(self, iterator: Any, batch: object, site: Site | None) -> None:
         current, is_for_training = self._passes.get(iterator), self._is_training()
@@ -70,6 +75,8 @@ class Loaders(Listener):
         self._evaluation = current if current.padding else None
         if is_for_training and current not in self._fresh:
             self._fresh.append(current)
+        if is_for_training and self._is_captured and current not in self._after_capture:
+            self._after_capture.append(current)
 
     def exhausted(self, iterator: Any) -> None:
         if current := self._passes.get(iterator):
@@ -78,6 +85,8 @@ class Loaders(Listener):
     def forward(self, forward: Forward) -> None:
         self._has_evaluated, self._awaiting_step = not forward.has_grad, []
         if self._has_evaluated:  # A training pass on the same batch may follow, as in distillation.
+            if self._latest is not None:
+                self._latest.is_evaluated = True
             return
         fresh = list(self._fresh)
         self._fresh.clear()
@@ -85,10 +94,13 @@ class Loaders(Listener):
         self._has_averaged = False
         self._model, self._was_training = weakref.ref(forward.model), forward.model.training
         self._ddp_groups.add(forward.members)
-        if reading := [each for each in self._sources if each.reads_inputs]:
+        if len(fresh) > 1:
+            self._zipped = fresh
+        if any(each.reads_inputs for each in (*self._sources, *self._zipped)):
             contents = contents_of(forward.inputs)
-            for each in reading:
-                each.add_inputs(contents, is_only_source=len(self._sources) == 1)
+            Pass.note_whole(self._sources, self._zipped, contents)
+            for each in self._sources:
+                each.add_inputs(contents)
         for each in self._sources:
             if each.shuffle and not each.used:
                 each.shuffle.weights = _fingerprint(forward.model)
@@ -119,7 +131,7 @@ class Loaders(Listener):
 
     def stepped(self, optimizer: Optimizer, site: Site | None) -> None:
         """With no DDP or FSDP2, a step shows the training, and the gradients stand for inputs."""
-        self._evaluation = None
+        self._evaluation, self._zipped = None, []
         model = self._model and self._model()
         while self._awaiting_step and model is not None:
             members = self._awaiting_step.pop()
@@ -132,9 +144,15 @@ class Loaders(Listener):
         self._train(latest, optimizer, None)
         for members, contents in reduced.of(optimizer, any_shape=True).items():
             self._train(latest, optimizer, members)
-            latest.add_inputs(contents, is_only_source=False)
+            latest.add_inputs(contents)
+
+    def captured(self) -> None:
+        self._is_captured = True
 
     def end(self) -> None:
+        for each in self._after_capture:
+            if 2 * each.used < each.drawn and not each.is_evaluated:
+                self.blind_spot = BlindSpot(self.observation, _REPLAYED, NO_GRAPHS, each.site)
         self._tell_padding()
         self._tell_repeat()
         for each in self._compared:

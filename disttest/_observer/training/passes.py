@@ -55,7 +55,7 @@ class Pass:
         self.drawn = self.used = 0
         self.fed = 0
         """The forward passes that came straight after one of its batches."""
-        self.is_exhausted = self.is_trained = self.is_listed = False
+        self.is_exhausted = self.is_trained = self.is_evaluated = self.is_listed = False
         self.groups: set[tuple[int, ...]] = set()
         """Those in which gradients were averaged."""
         self.partners: set[int] = set()
@@ -72,10 +72,11 @@ class Pass:
         self._batches, self._inputs = (hashlib.sha1(start, usedforsecurity=False) for _ in range(2))
         self._first_batch = self._first_input = b""
         self._batches_vary = self._inputs_vary = False
-        self._largest: set[int | None] = set()
+        self._largest: dict[bytes, tuple[int, int]] = {}
+        """By the digest of a batch's largest tensor, the batch's number and that tensor's size."""
         self._inputs_read = 0
         self._whole: set[int] = set()
-        """The batches after which the model got a tensor of their size."""
+        """The batches that the model got whole, to judge by sizes."""
 
     @property
     def reads_inputs(self) -> bool:
@@ -87,17 +88,35 @@ class Pass:
         if self.is_read and self.drawn <= MOST_BATCHES:
             contents = contents_of(batch)
             self._batches.update(contents.digest)
-            self._largest.add(contents.largest)
+            digest, size = contents.largest
+            self._largest.setdefault(digest, (self.drawn, size))
             self._first_batch = self._first_batch or contents.digest
             self._batches_vary |= contents.digest != self._first_batch
 
-    def add_inputs(self, contents: Contents, is_only_source: bool) -> None:
+    def add_inputs(self, contents: Contents) -> None:
+        if not self.reads_inputs:
+            return
         self._inputs_read += 1
         self._inputs.update(contents.digest)
         self._first_input = self._first_input or contents.digest
         self._inputs_vary |= contents.digest != self._first_input
-        if is_only_source and not self._largest.isdisjoint(contents.sizes):
-            self._whole.add(self.drawn)
+
+    @staticmethod
+    def note_whole(sources: list[Pass], zipped: list[Pass], inputs: Contents) -> None:
+        """Notes the batches that a forward pass got concatenated, or alone.
+
+        One that is an argument beside another loader's may be context that all ranks must share.
+        """
+        sizes = [[size for _, size in each._largest.values()] or [-1] for each in sources]
+        totals = sizes[0] if len(sizes) == 1 else [sum(each[-1] for each in sizes)]
+        if not set(totals).isdisjoint(inputs.sizes.values()):
+            for each in sources:
+                each._whole.add(each.drawn)
+        elif len(given := [each for each in zipped if each._batches_in(inputs)]) == 1:
+            given[0]._whole |= given[0]._batches_in(inputs)
+
+    def _batches_in(self, inputs: Contents) -> set[int]:
+        return {self._largest[each][0] for each in inputs.sizes if each in self._largest}
 
     def reports(self) -> Iterator[Fed | Share]:
         """No `Fed` for constant data, which is the same however it is split."""

@@ -1,5 +1,6 @@
 """Data and backward passes, at world size 2. `test_bug_*` must fail, and `test_legal_*` pass."""
 
+import contextlib
 import copy
 import itertools
 
@@ -101,17 +102,77 @@ def test_bug_same_data_in_the_second_epoch():
     train(model, whole())
 
 
+def train_on_two(model, shared, backward):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for own, other in zip(split(-ROWS.repeat(2, 1)), shared, strict=True):  # loop
+        optimizer.zero_grad()
+        backward(lambda *inputs: model(*inputs).square().mean(), own, other)
+        optimizer.step()
+
+
+MIXES = {
+    "concatenated": lambda loss, own, other: loss(torch.cat([own, other])).backward(),
+    "in_turn": lambda loss, own, other: (loss(own) + loss(other)).backward(),
+    "accumulated": lambda loss, *batches: [loss(each).backward() for each in batches],
+}
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_bug_one_of_two_loaders_is_not_split(mix):
+    train_on_two(wrapped(), whole(), MIXES[mix])
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_legal_one_of_two_loaders_is_sliced(world, mix):
+    def backward(loss, own, other):
+        MIXES[mix](loss, own, other.chunk(2)[world.rank])
+
+    train_on_two(wrapped(), whole(), backward)
+    train_on_two(wrapped(), split(ROWS.repeat(2, 1) * torch.arange(32)[:, None]), MIXES[mix])
+
+
+def test_legal_all_share_a_support_set():
+    model = wrapped()
+    model.module.forward = lambda own, support: nn.Sequential.forward(model.module, own) @ support.T
+    train_on_two(model, whole(), lambda loss, *batches: loss(*batches).backward())
+
+
 def test_legal_each_rank_takes_a_slice(world):
     train(wrapped(), whole(), lambda batch: batch.chunk(2)[world.rank])
 
 
-def test_legal_steps_that_a_cuda_graph_captures(monkeypatch):
-    model = wrapped()
-    with monkeypatch.context() as patch:
+@contextlib.contextmanager
+def capture():
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         patch.setattr(torch.Tensor, "__int__", None)  # To read a value would spoil the capture.
+        yield
+
+
+def test_legal_steps_that_a_cuda_graph_captures():
+    model = wrapped()
+    with capture():
         train(model, torch.randn(40, 2, 4))
+    evaluate(model, whole())
+
+
+def test_legal_cuda_graph_of_an_evaluation_or_of_the_optimizer():
+    model = wrapped()
+    with capture(), torch.no_grad():
+        model(ROWS)
+    evaluate(model.module, whole())
+    with capture():
+        torch.optim.SGD(model.parameters()).step()
+    train(model, split())
+
+
+@pytest.mark.parametrize("warm_up", [split, whole])
+def test_unknown_batches_of_replays(warm_up):
+    train(model := wrapped(), warm_up())
+    with capture():
+        train(model, [ROWS])
+    train(model, whole(), lambda batch: None)
 
 
 def test_legal_constant_data():

@@ -134,6 +134,17 @@ def test_legal_classifier_that_is_split_by_class(world, make):
     train(wrapped(), head, exchange=lambda own: gathered(own) + world.rank)
 
 
+def test_bug_split_classifier_that_returns_no_gradient(world):
+    """Each sample's features then learn from one shard's classes alone."""
+
+    def spliced(own):
+        dist.all_gather(parts := [torch.empty(6, 4), torch.empty(6, 4)], own.detach())
+        parts[world.rank] = own
+        return torch.cat(parts)
+
+    train(wrapped(), nn.Linear(4, 2), exchange=spliced)
+
+
 class FlatGather(torch.autograd.Function):
     @staticmethod
     def forward(_, own):
