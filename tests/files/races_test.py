@@ -24,6 +24,8 @@ WORDS = {
     "test_in_a_training_loop": "reads latest.pt, but rank 0 writes it",
     "test_all_make_it_if_it_is_missing": "decides by a look at out, but rank 0 makes it",
     "test_all_remove_it_if_it_is_there": "decides by a look at old, but rank 0 removes it",
+    "test_all_remove_the_link_if_it_is_there": "decides by a look at latest, but rank 0 removes it",
+    "test_resolving_a_later_path_is_no_wait": "reads data, but rank 0 writes it",
     "test_in_a_short_while_loop": "reads model.pt, but rank 0 writes it",
     "test_appended_after_the_barrier": "reads 0.txt, but rank 0 is still writing it",
     "test_download_by_one": "reads data, but rank 0 replaces it",

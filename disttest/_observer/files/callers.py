@@ -28,7 +28,7 @@ _LOCK_CODE = re.compile(r"(filelock|portalocker|fasteners)/")
 _WORK = re.compile(r"backward|save\w*|dump|write_(text|bytes)")
 _HOOKS = "disttest._observer."
 _ASSERTION = re.compile(r"LOAD_ASSERTION_ERROR|\bAssertionError\b|(ATTR|METHOD) .*\bassert")
-_LOOK = re.compile(r"^LOAD_(?!CONST).*\b(l?exists|is_?file|is_?dir|stat|getsize)\b")
+_LOOK = re.compile(r"^LOAD_(?!CONST).*\b(l?exists|is_?(file|dir|link|symlink)|stat|getsize)\b")
 # These look at a path for their own ends, and their caller learns nothing of it.
 _PRIVATE_LOOKS = ("shutil", "linecache", "tokenize")
 # A loop that waits may be so many calls out from the look, and have so many lines.
@@ -54,8 +54,12 @@ class Caller(NamedTuple):
 
     @property
     def learns_nothing(self) -> bool:
-        module, function = self.innermost.f_globals.get("__name__"), self.innermost.f_code.co_name
-        return module in _PRIVATE_LOOKS or (module == "posixpath" and "realpath" in function)
+        for frame in frames.outward(self.innermost):
+            if frame is self.frame:
+                break
+            if frame.f_code.co_name in ("realpath", "resolve"):
+                return True
+        return self.innermost.f_globals.get("__name__") in _PRIVATE_LOOKS
 
     @property
     def globs(self) -> bool:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_LOOKS = ("exists", "isdir", "isfile", "is_dir", "is_file")
+_LOOKS = ("exists", "lexists", "isdir", "isfile", "islink", "is_dir", "is_file", "is_symlink")
 _CHANGES = ("makedirs", "mkdir", "remove", "rename", "replace", "rmtree", "unlink")
 _MISSING = ("FileNotFoundError", "FileExistsError", "OSError", "IOError")
 # A longer `try` is not there for one operation.

@@ -326,6 +326,12 @@ def test_looks_that_guard_nothing_shared(world):
     (world.tmp_path / "flag").read_text()
 
 
+def test_resolving_a_path_that_another_rank_makes(world):
+    if world.rank == 0:
+        (world.tmp_path / "out").mkdir()
+    assert (world.tmp_path / "out").resolve().parent.exists()
+
+
 def load(path):
     return torch.load(path)
 

@@ -208,6 +208,27 @@ def test_all_remove_it_if_it_is_there(folder, in_turn):
             shutil.rmtree(old)  # change
 
 
+def test_all_remove_the_link_if_it_is_there(world, folder, in_turn):
+    if world.rank == 0:
+        (folder / "latest").symlink_to("1.pt")
+    dist.barrier()
+    with in_turn():
+        if os.path.islink(folder / "latest"):  # use
+            os.unlink(folder / "latest")  # change
+
+
+def test_resolving_a_later_path_is_no_wait(world, folder, in_turn):
+    with in_turn():
+        if world.rank == 0:
+            (folder / "data").write_text("text")  # change
+            (folder / "later").touch()
+        else:
+            for path in [folder / "later"]:
+                path.resolve()
+                time.sleep(0)
+            (folder / "data").read_text()  # use
+
+
 def test_in_a_short_while_loop(world, folder, in_turn):
     with in_turn():
         if world.rank == 0:
