@@ -117,6 +117,8 @@ class Share(Observed):
     """Among the `count` shares."""
     epoch: int
     order: Order
+    first: tuple[bytes, ...]
+    """Digests of the data set's first samples. Only a sampler's first pass has them."""
 
 
 @frozen

@@ -1,5 +1,6 @@
 """The checks of replicas, data and backward passes, on real ranks."""
 
+import importlib.util
 import re
 from pathlib import Path
 
@@ -173,6 +174,11 @@ def test_wrong_data_is_named_at_its_loop(run, test, start):
         ("one_shuffle", "0-1", "rank 0 does not shuffle, but rank 1 shuffles"),
         ("uneven_subsets", "0-1", "ranks 0-1 split different Subsets"),
         ("subsets", "0-1", "ranks 0-1 split different Subsets"),
+        ("local_rank", "0-3", "the sampler makes 4 shares, but the ranks take only 2"),
+        *(
+            (f"orders[{kind}-gloo-w2]", "0-1", "ranks 0-1 have the data set's samples in different")
+            for kind in ("tensor", "array", "paths", "subset", "second_part")
+        ),
     ],
 )
 def test_samplers_that_do_not_fit_are_named_with_their_cause(run, test, ranks, cause):
@@ -209,3 +215,12 @@ def test_a_skipped_backward_pass_is_traced_back(run, test, rank, line, passes):
 def test_a_skip_on_all_ranks_is_not_blamed_for_a_later_bug(run):
     case = run["test_bug_lone_call_after_all_skipped"]
     assert case.outcome == "failed" and "skipped a backward pass" not in case.text
+
+
+@pytest.mark.parametrize("library", ["pandas", "datasets"])
+def test_a_table_must_be_shuffled_with_a_seed(library):
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"needs {library}")
+    run = run_disttest(DATA.with_name("tables.py"), "-k", library)
+    assert run[f"test_table[{library}-0-gloo-w2]"].outcome == "passed", run.output
+    assert "samples in different orders" in run[f"test_table[{library}-None-gloo-w2]"].first_line

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import pathlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,8 +14,7 @@ from disttest._platform import tensors
 from disttest._torch import training
 
 _DEEPEST = 6
-_MOST_VALUES = 1024
-_MOST_ELEMENTS = 1 << 16
+_ELEMENTS_PER_VALUE = 64
 
 
 class Contents(NamedTuple):
@@ -30,29 +30,32 @@ class Contents(NamedTuple):
 
 
 @training.unobserved()
-def contents_of(value: object) -> Contents:
-    """Of a large tensor it reads evenly spaced elements."""
+def contents_of(value: object, most_elements: int = 1 << 16) -> Contents:
+    """Of a large tensor it reads evenly spaced elements, and of a long list the first values."""
     whole, sizes = hashlib.sha1(usedforsecurity=False), {}
-    for each in itertools.islice(_values_in(value, _DEEPEST), _MOST_VALUES):
+    for each in itertools.islice(_values_in(value, _DEEPEST), most_elements // _ELEMENTS_PER_VALUE):
         if isinstance(each, torch.Tensor):
             flat, is_data = each.reshape(-1), each.dim() > 1 or each.is_floating_point()
-            each = tensors.digest(flat[:: len(flat) // _MOST_ELEMENTS | 1])
+            each = tensors.digest(flat[:: len(flat) // most_elements | 1])
             if is_data:
                 sizes[each] = len(flat)
         whole.update(each)
     return Contents(whole.digest(), sizes)
 
 
+def attributes_of(value: object) -> dict[str, Any]:
+    """It does not ask a `__getattr__`, which may raise anything."""
+    return vars(value) if type(value).__dictoffset__ else {}
+
+
 def _values_in(value: Any, depth: int) -> Iterator[torch.Tensor | bytes]:
     if isinstance(value, torch.Tensor):
         yield from tensors.plain_parts(value)
-    elif isinstance(value, str | bytes | int | float):
+    elif isinstance(value, str | bytes | int | float | pathlib.PurePath):
         yield ascii(value).encode()
     elif type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
         yield value.tobytes()
     elif depth and not callable(value):
-        held = (
-            value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
-        )
+        held = value if isinstance(value, Mapping | list | tuple) else attributes_of(value)
         for each in held.values() if isinstance(held, Mapping) else held:
             yield from _values_in(each, depth - 1)

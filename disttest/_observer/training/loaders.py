@@ -16,6 +16,7 @@ from disttest._observer.training.listener import NO_GRAPHS, Forward, Listener
 from disttest._observer.training.models import checksum_of
 from disttest._observer.training.passes import MOST_BATCHES, Pass
 from disttest._observer.training.reductions import Reductions
+from disttest._observer.training.samplers import Samplers
 from disttest._protocol.events import BlindSpot, Observation
 from disttest._protocol.training import CountedPadding, RepeatedShuffle
 from disttest._torch import hooks, training
@@ -36,6 +37,7 @@ class Loaders(Listener):
     def __init__(self, send: Callable[[object], None]) -> None:
         self._send = send
         self._passes = weakref.WeakKeyDictionary[object, Pass]()
+        self._read_samplers = weakref.WeakValueDictionary[int, object]()
         self._latest: Pass | None = None
         self._fresh = collections.deque[Pass](maxlen=_MOST_SOURCES)
         """Those that have given a batch since the last forward pass."""
@@ -66,7 +68,9 @@ class Loaders(Listener):
         if hooks.BATCH_COUNT.of(iterator) == 1 or current is None:
             is_read = torch.is_grad_enabled() and len(self._compared) < MOST_PASSES
             seed = len(self._compared) if is_read else None
-            current = self._passes[iterator] = Pass(iterator, batch, site, seed)
+            samplers = Samplers(iterator)
+            share = samplers.share(site, self._read_samplers) if is_read else None
+            current = self._passes[iterator] = Pass(samplers, batch, site, seed, share)
         current.add_batch(batch)
         if self._has_evaluated:  # The batches before this one were for that.
             self._fresh.clear()
@@ -193,7 +197,11 @@ class Loaders(Listener):
             if last is not None:
                 earlier.remove(last)
             earlier.append(current)
-            if last and last.shuffle and current.shuffle.repeats(last.shuffle):
+            # Lightning restarts the shorter of two loaders, where nobody can call set_epoch.
+            is_cycled = bool(current.site and current.site.via) and any(
+                each.drawn > current.drawn + 1 for each in self._sources
+            )
+            if last and last.shuffle and current.shuffle.repeats(last.shuffle) and not is_cycled:
                 self._tell_repeat()
                 self._repeat = last, current
 

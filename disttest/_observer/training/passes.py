@@ -49,7 +49,14 @@ class Shuffle:
 class Pass:
     """What is known of a pass. Only its first batches are read."""
 
-    def __init__(self, iterator: object, batch: object, site: Site | None, seed: object) -> None:
+    def __init__(
+        self,
+        samplers: Samplers,
+        batch: object,
+        site: Site | None,
+        seed: object,
+        share: Share | None,
+    ) -> None:
         """Two passes compare equal only with the same `seed`. With None, only one batch is read."""
         self.site = site
         self.drawn = self.used = 0
@@ -60,14 +67,13 @@ class Pass:
         """Those in which gradients were averaged."""
         self.partners: set[int] = set()
         self.is_read = seed is not None
-        samplers = Samplers(iterator)
         own, self._length = samplers.distributed, samplers.batches
         self.shuffle: Shuffle | None = None
         # With one batch a pass, the order changes nothing.
         if own is not None and getattr(own, "shuffle", False) and self._length != 1:
             self.shuffle = Shuffle(own, samplers.outermost, contents_of(batch).digest)
         self.samples, self.padding = samplers.padding()
-        self._share = samplers.share(site) if self.is_read else None
+        self._share = share
         start = repr((seed, getattr(own, "rank", None))).encode()
         self._batches, self._inputs = (hashlib.sha1(start, usedforsecurity=False) for _ in range(2))
         self._first_batch = self._first_input = b""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sized
+from collections.abc import MutableMapping, Sized
 from typing import Any
 
 from torch.utils.data import DistributedSampler, Subset
 
 from disttest._observer.training.contents import contents_of
+from disttest._observer.training.datasets import samples_of
 from disttest._protocol.training import Order, Share
 from disttest._torch import training
 from disttest._trace.calls import Site
@@ -38,8 +39,11 @@ class Samplers:
             return (samples := _length(self._innermost)), -samples % (shard.batch_size * ranks)
         return 0, 0
 
-    def share(self, site: Site | None) -> Share | None:
-        """None if nothing splits the data, or something does in its own way."""
+    def share(self, site: Site | None, read: MutableMapping[int, object]) -> Share | None:
+        """None if nothing splits the data, or something does in its own way.
+
+        `read` has the samplers whose data sets have been read, which is done once for each.
+        """
         own, shard = self.distributed, self._shard
         seed, epoch, place, inner = None, 0, None, None
         dataset = getattr(self._innermost, "data_source", None)
@@ -52,7 +56,12 @@ class Samplers:
             return None
         samples, subset = _whole_and_subset(dataset)
         order = Order(seed, subset, inner)
-        return Share(site, samples, int(place[0]), int(place[1]), epoch, order)
+        first: tuple[bytes, ...] = ()
+        splitter = shard if own is None else own
+        if place[0] > 1 and dataset is not None and id(splitter) not in read:
+            read[id(splitter)] = splitter
+            first = samples_of(dataset, _length(dataset))
+        return Share(site, samples, int(place[0]), int(place[1]), epoch, order, first)
 
 
 def is_plain(sampler: DistributedSampler[Any]) -> bool:

@@ -142,6 +142,16 @@ def test_legal_lightning(world):
     fit(world, module, resumes=True)
 
 
+def test_legal_lightning_cycles_the_shorter_loader(world):
+    class OfTwo(Regression):
+        def training_step(self, batches, index):
+            return super().training_step(torch.cat(batches), index)
+
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(**devices_of(world), strategy="ddp", max_epochs=2, **options)
+    trainer.fit(OfTwo(), [DataLoader(ROWS, 1), DataLoader(-ROWS, 2)])
+
+
 def test_lightning_rate(world):
     fit(world, Regression(0.1 * (1 + world.rank)))
 
