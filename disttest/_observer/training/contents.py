@@ -14,6 +14,7 @@ from disttest._platform import tensors
 from disttest._torch import training
 
 _DEEPEST = 6
+_MOST_ELEMENTS = 1 << 16
 _ELEMENTS_PER_VALUE = 64
 
 
@@ -30,22 +31,40 @@ class Contents(NamedTuple):
 
 
 @training.unobserved()
-def contents_of(value: object, most_elements: int = 1 << 16) -> Contents:
+def contents_of(value: object, most_elements: int = _MOST_ELEMENTS) -> Contents:
     """Of a large tensor it reads evenly spaced elements, and of a long list the first values."""
     whole, sizes = hashlib.sha1(usedforsecurity=False), {}
-    for each in itertools.islice(_values_in(value, _DEEPEST), most_elements // _ELEMENTS_PER_VALUE):
+    for each in _first_values(value, most_elements):
         if isinstance(each, torch.Tensor):
             flat, is_data = each.reshape(-1), each.dim() > 1 or each.is_floating_point()
-            each = tensors.digest(flat[:: len(flat) // most_elements | 1])
+            each = _digest(flat, most_elements)
             if is_data:
                 sizes[each] = len(flat)
         whole.update(each)
     return Contents(whole.digest(), sizes)
 
 
+@training.unobserved()
+def ends_of(value: object, size: int) -> list[bytes]:
+    """The digests of the first and the last `size` elements of each tensor that has more."""
+    flats = (each.reshape(-1) for each in _first_values(value) if isinstance(each, torch.Tensor))
+    ends = ((each[:size], each[-size:]) for each in flats if 0 < size < len(each))
+    return [_digest(each) for pair in ends for each in pair]
+
+
 def attributes_of(value: object) -> dict[str, Any]:
     """It does not ask a `__getattr__`, which may raise anything."""
     return vars(value) if type(value).__dictoffset__ else {}
+
+
+def _digest(flat: torch.Tensor, most_elements: int = _MOST_ELEMENTS) -> bytes:
+    return tensors.digest(flat[:: len(flat) // most_elements | 1])
+
+
+def _first_values(
+    value: object, most_elements: int = _MOST_ELEMENTS
+) -> Iterator[torch.Tensor | bytes]:
+    return itertools.islice(_values_in(value, _DEEPEST), most_elements // _ELEMENTS_PER_VALUE)
 
 
 def _values_in(value: Any, depth: int) -> Iterator[torch.Tensor | bytes]:

@@ -100,11 +100,14 @@ class Loaders(Listener):
         self._ddp_groups.add(forward.members)
         if len(fresh) > 1:
             self._zipped = fresh
-        if any(each.reads_inputs for each in (*self._sources, *self._zipped)):
+        reading = [each for each in self._sources if each.reads_inputs]
+        zipped = [each for each in self._zipped if each.reads_inputs and self._was_training]
+        if reading or zipped:
             contents = contents_of(forward.inputs)
-            Pass.note_whole(self._sources, self._zipped, contents)
-            for each in self._sources:
-                each.add_inputs(contents)
+            for each in reading:
+                each.add_inputs(contents, is_only_source=len(self._sources) == 1)
+            for each in zipped:
+                each.find_among(self._zipped, forward.inputs, contents)
         for each in self._sources:
             if each.shuffle and not each.used:
                 each.shuffle.weights = _fingerprint(forward.model)
@@ -148,7 +151,7 @@ class Loaders(Listener):
         self._train(latest, optimizer, None)
         for members, contents in reduced.of(optimizer, any_shape=True).items():
             self._train(latest, optimizer, members)
-            latest.add_inputs(contents)
+            latest.add_inputs(contents, is_only_source=False)
 
     def captured(self) -> None:
         self._is_captured = True

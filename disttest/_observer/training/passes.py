@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from disttest._observer.training.contents import Contents, contents_of
+from disttest._observer.training.contents import Contents, contents_of, ends_of
 from disttest._observer.training.samplers import Samplers, is_plain
 from disttest._protocol.training import Fed, Share
 from disttest._trace.calls import Site
@@ -78,11 +78,14 @@ class Pass:
         self._batches, self._inputs = (hashlib.sha1(start, usedforsecurity=False) for _ in range(2))
         self._first_batch = self._first_input = b""
         self._batches_vary = self._inputs_vary = False
-        self._largest: dict[bytes, tuple[int, int]] = {}
-        """By the digest of a batch's largest tensor, the batch's number and that tensor's size."""
+        self._tensors: set[bytes] = set()
+        self._largest: dict[bytes, int] = {}
+        """Each batch's number, by the digest of its largest tensor."""
+        self._sizes = [-1]
+        """Those of the largest tensors."""
         self._inputs_read = 0
         self._whole: set[int] = set()
-        """The batches that the model got whole, to judge by sizes."""
+        """The batches that the model got whole. Without another loader, a size shows that."""
 
     @property
     def reads_inputs(self) -> bool:
@@ -95,34 +98,29 @@ class Pass:
             contents = contents_of(batch)
             self._batches.update(contents.digest)
             digest, size = contents.largest
-            self._largest.setdefault(digest, (self.drawn, size))
+            self._tensors.update(contents.sizes)
+            self._largest.setdefault(digest, self.drawn)
+            self._sizes.append(size)
             self._first_batch = self._first_batch or contents.digest
             self._batches_vary |= contents.digest != self._first_batch
 
-    def add_inputs(self, contents: Contents) -> None:
-        if not self.reads_inputs:
-            return
+    def add_inputs(self, contents: Contents, is_only_source: bool) -> None:
         self._inputs_read += 1
         self._inputs.update(contents.digest)
         self._first_input = self._first_input or contents.digest
         self._inputs_vary |= contents.digest != self._first_input
+        if is_only_source and not set(self._sizes).isdisjoint(contents.sizes.values()):
+            self._whole.add(self.drawn)
 
-    @staticmethod
-    def note_whole(sources: list[Pass], zipped: list[Pass], inputs: Contents) -> None:
-        """Notes the batches that a forward pass got concatenated, or alone.
+    def find_among(self, others: list[Pass], inputs: object, contents: Contents) -> None:
+        """Notes its batch if a forward pass gets it concatenated with theirs, or without theirs.
 
-        One that is an argument beside another loader's may be context that all ranks must share.
+        As an argument beside theirs, it may be context that all ranks must share.
         """
-        sizes = [[size for _, size in each._largest.values()] or [-1] for each in sources]
-        totals = sizes[0] if len(sizes) == 1 else [sum(each[-1] for each in sizes)]
-        if not set(totals).isdisjoint(inputs.sizes.values()):
-            for each in sources:
-                each._whole.add(each.drawn)
-        elif len(given := [each for each in zipped if each._batches_in(inputs)]) == 1:
-            given[0]._whole |= given[0]._batches_in(inputs)
-
-    def _batches_in(self, inputs: Contents) -> set[int]:
-        return {self._largest[each][0] for each in inputs.sizes if each in self._largest}
+        sizes = {size for digest, size in contents.sizes.items() if digest not in self._tensors}
+        is_alone = all(sizes.isdisjoint(each._sizes) for each in others if each is not self)
+        found = [*ends_of(inputs, self._sizes[-1]), *(contents.sizes if is_alone else ())]
+        self._whole.update(self._largest[each] for each in found if each in self._largest)
 
     def reports(self) -> Iterator[Fed | Share]:
         """No `Fed` for constant data, which is the same however it is split."""

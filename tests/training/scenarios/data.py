@@ -122,7 +122,7 @@ def train_on_two(model, shared, backward):
 
 
 MIXES = {
-    "concatenated": lambda loss, own, other: loss(torch.cat([own, other])).backward(),
+    "concatenated": lambda loss, own, other: loss(torch.cat([other, own, -own])).backward(),
     "in_turn": lambda loss, own, other: (loss(own) + loss(other)).backward(),
     "accumulated": lambda loss, *batches: [loss(each).backward() for each in batches],
 }
@@ -145,7 +145,17 @@ def test_legal_one_of_two_loaders_is_sliced(world, mix):
 def test_legal_all_share_a_support_set():
     model = wrapped()
     model.module.forward = lambda own, support: nn.Sequential.forward(model.module, own) @ support.T
-    train_on_two(model, whole(), lambda loss, *batches: loss(*batches).backward())
+    train_on_two(model, whole(), lambda loss, own, support: loss(own / 2, support).backward())
+
+
+def test_legal_a_validation_batch_in_each_step():
+    def backward(loss, own, other):
+        model.eval()
+        loss(other)
+        model.train()
+        loss(torch.cat([own, -own])).backward()
+
+    train_on_two(model := wrapped(), whole(), backward)
 
 
 def test_legal_each_rank_takes_a_slice(world):
