@@ -28,7 +28,7 @@ _ONE_SUBSET = (
 _ONE_SPLIT = "Give `prepare` or the Trainer a DataLoader without a DistributedSampler"
 _ONE_LIST = (
     "Build the data set in one order on all ranks: sort what comes from a set or a folder, and "
-    "give each shuffle or split a seed of its own"
+    "give each shuffle or split a fixed seed"
 )
 _EVERY_SHARE = (
     "Give DistributedSampler the number of data-parallel ranks, and this rank's place among all "
@@ -38,6 +38,8 @@ _FEWEST_SAMPLES, _BEYOND_CHANCE = 8, 12
 
 
 def _run(evidence: Evidence) -> Iterator[Finding]:
+    """The last loop for each cause, since an earlier one may only peek at a batch."""
+    findings: dict[str, Finding] = {}
     loaders: dict[object, dict[int, list[Share]]] = collections.defaultdict(dict)
     for rank, share in evidence.observed(Share):
         loaders[share.site, share.samples, share.count].setdefault(rank, []).append(share)
@@ -49,7 +51,9 @@ def _run(evidence: Evidence) -> Iterator[Finding]:
         for cause, remedy in itertools.islice(causes, 1):
             summary = f"their shares of this DataLoader leave samples out: {cause}"
             site = by_rank[min(by_rank)][0].site
-            yield Finding("SamplerMismatch", tuple(by_rank), site, summary, advice=(remedy,))
+            ranks = tuple(by_rank)
+            findings[cause] = Finding("SamplerMismatch", ranks, site, summary, advice=(remedy,))
+    yield from findings.values()
 
 
 def _has_split_orders(shares: Iterable[Share]) -> bool:

@@ -118,7 +118,7 @@ class Share(Observed):
     epoch: int
     order: Order
     first: tuple[bytes, ...]
-    """Digests of the data set's first samples. Only a sampler's first pass has them."""
+    """Digests of the data set's first samples."""
 
 
 @frozen

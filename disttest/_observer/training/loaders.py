@@ -37,7 +37,7 @@ class Loaders(Listener):
     def __init__(self, send: Callable[[object], None]) -> None:
         self._send = send
         self._passes = weakref.WeakKeyDictionary[object, Pass]()
-        self._read_samplers = weakref.WeakValueDictionary[int, object]()
+        self._first_samples = weakref.WeakKeyDictionary[object, tuple[bytes, ...]]()
         self._latest: Pass | None = None
         self._fresh = collections.deque[Pass](maxlen=_MOST_SOURCES)
         """Those that have given a batch since the last forward pass."""
@@ -69,7 +69,7 @@ class Loaders(Listener):
             is_read = torch.is_grad_enabled() and len(self._compared) < MOST_PASSES
             seed = len(self._compared) if is_read else None
             samplers = Samplers(iterator)
-            share = samplers.share(site, self._read_samplers) if is_read else None
+            share = samplers.share(site, self._first_samples) if is_read else None
             current = self._passes[iterator] = Pass(samplers, batch, site, seed, share)
         current.add_batch(batch)
         if self._has_evaluated:  # The batches before this one were for that.
@@ -90,7 +90,7 @@ class Loaders(Listener):
         self._has_evaluated, self._awaiting_step = not forward.has_grad, []
         if self._has_evaluated:  # A training pass on the same batch may follow, as in distillation.
             if self._latest is not None:
-                self._latest.is_evaluated = True
+                self._latest.evaluated += 1
             return
         fresh = list(self._fresh)
         self._fresh.clear()
@@ -158,7 +158,7 @@ class Loaders(Listener):
 
     def end(self) -> None:
         for each in self._after_capture:
-            if 2 * each.used < each.drawn and not each.is_evaluated:
+            if 2 * (each.used + each.evaluated) < each.drawn:
                 self.blind_spot = BlindSpot(self.observation, _REPLAYED, NO_GRAPHS, each.site)
         self._tell_padding()
         self._tell_repeat()

@@ -59,10 +59,10 @@ class Pass:
     ) -> None:
         """Two passes compare equal only with the same `seed`. With None, only one batch is read."""
         self.site = site
-        self.drawn = self.used = 0
+        self.drawn = self.used = self.evaluated = 0
         self.fed = 0
         """The forward passes that came straight after one of its batches."""
-        self.is_exhausted = self.is_trained = self.is_evaluated = self.is_listed = False
+        self.is_exhausted = self.is_trained = self.is_listed = False
         self.groups: set[tuple[int, ...]] = set()
         """Those in which gradients were averaged."""
         self.partners: set[int] = set()

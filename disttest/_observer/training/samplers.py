@@ -39,10 +39,12 @@ class Samplers:
             return (samples := _length(self._innermost)), -samples % (shard.batch_size * ranks)
         return 0, 0
 
-    def share(self, site: Site | None, read: MutableMapping[int, object]) -> Share | None:
+    def share(
+        self, site: Site | None, read: MutableMapping[object, tuple[bytes, ...]]
+    ) -> Share | None:
         """None if nothing splits the data, or something does in its own way.
 
-        `read` has the samplers whose data sets have been read, which is done once for each.
+        `read` keeps the first samples of each sampler's data set, which are slow to read.
         """
         own, shard = self.distributed, self._shard
         seed, epoch, place, inner = None, 0, None, None
@@ -56,11 +58,10 @@ class Samplers:
             return None
         samples, subset = _whole_and_subset(dataset)
         order = Order(seed, subset, inner)
-        first: tuple[bytes, ...] = ()
         splitter = shard if own is None else own
-        if place[0] > 1 and dataset is not None and id(splitter) not in read:
-            read[id(splitter)] = splitter
-            first = samples_of(dataset, _length(dataset))
+        if place[0] > 1 and splitter not in read:
+            read[splitter] = samples_of(dataset, _length(dataset))
+        first = read.get(splitter, ())
         return Share(site, samples, int(place[0]), int(place[1]), epoch, order, first)
 
 

@@ -194,6 +194,7 @@ def test_unknown_batches_of_replays(warm_up):
     with capture():
         train(model, [ROWS])
     train(model, whole(), lambda batch: None)
+    evaluate(model, [ROWS])
 
 
 def test_legal_constant_data():
@@ -329,7 +330,8 @@ UNSEEDED = {
 
 @pytest.mark.parametrize("kind", UNSEEDED)
 def test_bug_split_by_orders(kind):
-    train(wrapped(), itertools.islice(split(UNSEEDED[kind]()), 3))
+    next(iter(loader := split(UNSEEDED[kind]())))
+    train(wrapped(), itertools.islice(loader, 3))
 
 
 def test_legal_data_that_each_rank_makes_up(world):
