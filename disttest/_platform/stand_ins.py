@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
+import io
 import os
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+from disttest._platform.when_imported import when_imported
 
 _ABILITIES = (
     *(os.supports_dir_fd, os.supports_fd),
@@ -39,3 +44,19 @@ def replace(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> Stand
         if original in able:
             able.add(stand_in)
     return stand_in
+
+
+def share_open() -> None:
+    """Gives `io.open` to the modules that keep it under a name of their own when imported."""
+
+    def give(module: str, name: str) -> None:
+        setattr(sys.modules[module], name, io.open)
+
+    def give_numpy() -> None:
+        """For savetxt and loadtxt."""
+        sys.modules["numpy.lib._datasource"]._file_openers._file_openers[None] = io.open
+
+    builtins.open = io.open
+    when_imported("tarfile", functools.partial(give, "tarfile", "bltn_open"))
+    when_imported("bz2", functools.partial(give, "bz2", "_builtin_open"))
+    when_imported("numpy.lib._datasource", give_numpy)

@@ -62,6 +62,7 @@ class Wrappers:
             is_foreign = title.partition(".")[0] not in ("disttest", "posix", "_io")
             names = vars(each) if is_foreign and type(each) is type(os) else {}
             names.update({key: new for key, old in names.items() if (new := replaced.get(id(old)))})
+        stand_ins.share_open()
         self._writer.log.around_native_save = self._native_save
 
     def _path_of(self, descriptor: int) -> str | None:

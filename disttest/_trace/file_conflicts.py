@@ -16,6 +16,7 @@ _USES = (*_NEED_THE_PATH, Action.GUARD, Action.CREATE, Action.WRITE, Action.APPE
 _SHOW_THAT_IT_EXISTS = (Action.FIND, Action.CREATE, Action.WRITE, Action.APPEND, Action.RENAME)
 # Of one rank's operations that are unordered with a use, so many are compared with it.
 _MOST_COMPARED = 8
+_EMPTY = (0, 0)  # A size and a checksum.
 
 
 class Hazard(enum.Enum):
@@ -68,7 +69,8 @@ class Conflicts:
         )
         self._digests: dict[Event, Hashable] = {}
         self._locked: set[str] = set()
-        open_files: dict[tuple[int, str], Event] = {}
+        open_files: dict[tuple[int, str], _Entry] = {}
+        emptied: dict[object, Event] = {}
         for event in sorted(events, key=lambda each: each.point):
             if not isinstance(operation := event.what, FileOperation):
                 continue
@@ -76,13 +78,20 @@ class Conflicts:
             if action is Action.LOCK:
                 self._locked.add(path)
             elif action is Action.WRITE and not operation.has_failed:
-                open_files[event.rank, path] = event
+                open_files[event.rank, path] = event, operation
             elif action is Action.CLOSE and (event.rank, path) in open_files:
-                self._digests[open_files.pop((event.rank, path))] = operation.digest
+                opened, write = open_files.pop((event.rank, path))
+                self._digests[opened] = operation.digest
+                # numpy.savetxt empties the file, and then opens it again to write.
+                key = event.rank, path, write.site, write.when.position
+                if first := emptied.pop(key, None):
+                    self._digests[first] = operation.digest
+                if operation.digest == _EMPTY:
+                    emptied[key] = opened
             elif action is Action.RENAME:
                 self._digests[event] = operation.digest
-            for key in _roles(operation):
-                self._index[key].setdefault(event.rank, []).append((event, operation))
+            for role in _roles(operation):
+                self._index[role].setdefault(event.rank, []).append((event, operation))
 
     def races_of(self, event: Event) -> Iterator[FileRace]:
         """Those in which that event is the use."""

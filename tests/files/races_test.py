@@ -26,6 +26,7 @@ WORDS = {
     "test_all_remove_it_if_it_is_there": "decides by a look at old, but rank 0 removes it",
     "test_all_remove_the_link_if_it_is_there": "decides by a look at latest, but rank 0 removes it",
     "test_resolving_a_later_path_is_no_wait": "reads data, but rank 0 writes it",
+    "test_all_write_their_own_table": "writes scores, but rank 1 gives it other bytes",
     "test_in_a_short_while_loop": "reads model.pt, but rank 0 writes it",
     "test_appended_after_the_barrier": "reads 0.txt, but rank 0 is still writing it",
     "test_download_by_one": "reads data, but rank 0 replaces it",
@@ -33,6 +34,7 @@ WORDS = {
         (
             *("test_flag_before_the_data", "test_another_key_of_a_store"),
             *("test_barrier_still_in_flight", "test_barrier_of_a_subgroup"),
+            *("test_an_archive_is_read_too_soon", "test_a_compressed_file_is_read_too_soon"),
             *("test_broadcast_the_other_way", "test_the_writer_is_slow"),
         ),
         "reads data, but rank [01] writes it",

@@ -5,7 +5,6 @@ An audit hook would tell neither their outcome nor a look at a path, and slows e
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import fcntl
 import functools
@@ -61,7 +60,7 @@ class Files:
             hide_from_compiler(wrapper.__code__)
             for name in names.split():
                 stand_ins.replace(module, name, wrapper)
-        builtins.open = io.open
+        stand_ins.share_open()
         if sys.version_info[:2] == (3, 13):  # Its Path.glob has kept the original.
             glob._StringGlobber.scandir = os.scandir  # type: ignore[attr-defined]
         self._writers.install()

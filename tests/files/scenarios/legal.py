@@ -332,6 +332,19 @@ def test_resolving_a_path_that_another_rank_makes(world):
     assert (world.tmp_path / "out").resolve().parent.exists()
 
 
+def test_all_write_the_same_table(world):
+    numpy.savetxt(world.tmp_path / "scores", [1, 2])
+    dist.barrier()
+    assert numpy.loadtxt(world.tmp_path / "scores").tolist() == [1, 2]
+
+
+def test_all_empty_a_file_and_then_one_fills_it(world):
+    for text in ("", "text"):
+        if world.rank == 0 or not text:
+            (world.tmp_path / "log").write_text(text)
+        dist.barrier()
+
+
 def load(path):
     return torch.load(path)
 

@@ -3,11 +3,13 @@
 `in_turn` makes each program run in its lucky order, by a means that disttest cannot see.
 """
 
+import bz2
 import contextlib
 import json
 import os
 import posix
 import shutil
+import tarfile
 import time
 
 import numpy
@@ -206,6 +208,27 @@ def test_all_remove_it_if_it_is_there(folder, in_turn):
     with in_turn():
         if old.exists():  # use
             shutil.rmtree(old)  # change
+
+
+def test_all_write_their_own_table(world, folder, in_turn):
+    with in_turn():
+        numpy.savetxt(folder / "scores", [world.rank])  # use, # change
+
+
+def test_an_archive_is_read_too_soon(world, folder, in_turn):
+    with in_turn():
+        if world.rank == 0:
+            tarfile.TarFile(folder / "data", "w").close()  # change
+        else:
+            tarfile.TarFile(folder / "data").close()  # use
+
+
+def test_a_compressed_file_is_read_too_soon(world, folder, in_turn):
+    with in_turn():
+        if world.rank == 0:
+            bz2.BZ2File(folder / "data", "w").close()  # change
+        else:
+            bz2.BZ2File(folder / "data").close()  # use
 
 
 def test_all_remove_the_link_if_it_is_there(world, folder, in_turn):
