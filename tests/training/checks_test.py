@@ -154,6 +154,7 @@ def test_a_rank_that_raised_is_not_blamed_for_the_step_that_it_missed(run):
         ("same_data_flattened_with_noise", "ranks 0-1: SameData"),
         ("same_data_trained_in_eval_mode", "ranks 0-1: SameData"),
         ("same_data_under_fsdp", "ranks 0-1: SameData"),
+        ("same_data_under_fsdp1", "ranks 0-1: SameData"),
         ("same_data_averaged_by_hand", "ranks 0-1: SameData"),
         ("same_data_averaged_in_a_stack", "ranks 0-1: SameData"),
         ("same_data_on_two_of_three", "ranks 0, 2: SameData"),
@@ -174,6 +175,7 @@ def test_wrong_data_is_named_at_its_loop(run, test, start):
         ("one_shuffle", "0-1", "rank 0 does not shuffle, but rank 1 shuffles"),
         ("uneven_subsets", "0-1", "ranks 0-1 split different Subsets"),
         ("subsets", "0-1", "ranks 0-1 split different Subsets"),
+        ("seeds_under_fsdp1", "0-1", "but rank 1 shuffles with seed 1"),
         ("local_rank", "0-3", "the sampler makes 4 shares, but the ranks take only 2"),
         *(
             (f"orders[{kind}-gloo-w2]", "0-1", "ranks 0-1 have the data set's samples in different")

@@ -21,6 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from disttest._observer.call_table import CallTable
 from disttest._observer.interceptors import Interceptor, Invocation, Proceed
 from disttest._observer.training.listener import Forward, Listener, current_site
+from disttest._platform.when_imported import when_imported
 from disttest._protocol.events import BlindSpot, Observation
 from disttest._torch import cuda, hooks, training
 from disttest._torch.hook import hide_from_compiler, problem_of
@@ -56,6 +57,7 @@ class TrainingHooks:
         hooks.OPTIMIZER_INIT.wrap(self._wrap_optimizer)
         hooks.NEXT_BATCH.wrap(self._wrap_next)
         training.on_composed_module(self._note_sharded)
+        when_imported("torch.distributed.fsdp", lambda: hooks.FSDP1_INIT.wrap(self._wrap_fsdp1))
         training.before_freeing(self._freed)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
@@ -121,14 +123,28 @@ class TrainingHooks:
         def tell_and_prepare(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling() and self._is_on:
                 syncs = wrapper.require_backward_grad_sync
-                self._forward(wrapper, (args, kwargs), syncs, self._members_of(wrapper))
+                members = self._members_of(wrapper.process_group, wrapper.device_type)
+                self._forward(wrapper, (args, kwargs), syncs, members)
             return prepare(wrapper, *args, **kwargs)
 
         return tell_and_prepare
 
-    def _members_of(self, wrapper: Any) -> tuple[int, ...]:
-        if (group := wrapper.process_group) not in self._members:
-            known = self._call_table.identify(group, wrapper.device_type)
+    def _wrap_fsdp1(self, construct: Callable[..., None]) -> Callable[..., None]:
+        @hooks.FSDP1_INIT.guard(None)
+        def note(wrapper: Any) -> None:
+            members = self._members_of(wrapper.process_group, wrapper.compute_device.type)
+            self._note_sharded(wrapper, members)
+
+        @functools.wraps(construct)
+        def construct_and_note(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+            construct(wrapper, *args, **kwargs)
+            note(wrapper)
+
+        return construct_and_note
+
+    def _members_of(self, group: Any, device_type: str) -> tuple[int, ...]:
+        if group not in self._members:
+            known = self._call_table.identify(group, device_type)
             self._members[group] = known.members if known else ()
         return self._members[group]
 
@@ -138,12 +154,12 @@ class TrainingHooks:
             forward = Forward(model, inputs, current_site(), has_grad, has_grad and syncs, members)
             self._tell(lambda each: each.forward(forward), trains=has_grad)
 
-    def _note_sharded(self, module: Any) -> None:
+    def _note_sharded(self, module: Any, members: tuple[int, ...] = ()) -> None:
         """Modules are sharded from the inside out, so each is a root until one around it comes."""
 
         def tell(root: Any, args: object, kwargs: object) -> None:
             if not torch.compiler.is_compiling():
-                self._forward(root, (args, kwargs), True, ())
+                self._forward(root, (args, kwargs), True, members)
 
         hide_from_compiler(tell.__code__)
         for inner in module.modules():

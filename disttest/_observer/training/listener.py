@@ -18,7 +18,7 @@ NO_GRAPHS = "Turn CUDA graphs off for this test"
 
 
 class Forward(NamedTuple):
-    """The start of a forward pass of a DDP wrapper, or of a root of FSDP2."""
+    """The start of a forward pass of a DDP wrapper, or of a root of FSDP."""
 
     model: torch.nn.Module
     inputs: object
@@ -27,7 +27,7 @@ class Forward(NamedTuple):
     syncs: bool
     """It has grad, and is not under DDP's `no_sync`."""
     members: tuple[int, ...]
-    """The ranks of DDP's group. Empty for FSDP2."""
+    """The ranks of the group of DDP or FSDP1. Empty for FSDP2, whose calls name their module."""
 
 
 class Listener:

@@ -65,7 +65,8 @@ class Replicas(Listener):
 
     def forward(self, forward: Forward) -> None:
         wrapper = forward.model
-        if len(forward.members) > 1 and forward.has_grad and not self._held_by(wrapper):
+        is_ddp = isinstance(wrapper, DistributedDataParallel)
+        if is_ddp and len(forward.members) > 1 and forward.has_grad and not self._held_by(wrapper):
             self._follow(wrapper, forward.members, "old")  # A copy, or from before this test.
         for model in self._held_by(wrapper):
             model.forward(forward)

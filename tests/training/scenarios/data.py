@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import init_device_mesh
 from torch.distributed.tensor import parallel as tensor_parallel
 from torch.nn.parallel import DistributedDataParallel
@@ -44,6 +45,11 @@ def sharded():
     model = network()
     fully_shard(model[0])
     return fully_shard(model)
+
+
+def under_fsdp1(**options):
+    policy, cpu = ModuleWrapPolicy([nn.Linear]), torch.device("cpu")
+    return FullyShardedDataParallel(network(), auto_wrap_policy=policy, device_id=cpu, **options)
 
 
 def whole(rows=ROWS):
@@ -85,6 +91,25 @@ def test_bug_same_data_with_noise_of_its_own():
 def test_bug_same_data_under_fsdp():
     rows = [{"x": row, "name": str(number)} for number, row in enumerate(ROWS)]
     train(sharded(), whole(rows), lambda batch: batch["x"].repeat(2, 1))
+
+
+def test_bug_same_data_under_fsdp1():
+    train(under_fsdp1(), whole())
+
+
+def test_bug_split_by_seeds_under_fsdp1(world):
+    train(under_fsdp1(use_orig_params=True), split(seed=world.rank))
+
+
+def test_legal_fsdp1():
+    train_epochs(model := under_fsdp1(use_orig_params=True), split(), range(2))
+    evaluate(model, whole())
+
+
+@pytest.mark.distributed(world_size=4)
+def test_legal_fsdp1_in_pairs_that_share_their_data(world):
+    model = under_fsdp1(process_group=dist.new_subgroups(2)[0])
+    train(model, split(num_replicas=2, rank=world.rank % 2))
 
 
 def test_bug_same_data_averaged_by_hand():

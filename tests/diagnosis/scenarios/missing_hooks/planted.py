@@ -43,7 +43,12 @@ def diverged_replicas(world):
 
 
 def same_data(world):
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    if hooks.FSDP1_INIT.target.endswith("_gone"):
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        model = FullyShardedDataParallel(torch.nn.Linear(2, 2), device_id=world.device)
+    else:
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
     for batch in torch.utils.data.DataLoader(torch.eye(2)):
         model(batch).sum().backward()
 
