@@ -66,7 +66,7 @@ def _weigh(root: psutil.Process) -> float:
     for process in family:
         with contextlib.suppress(psutil.Error):
             total += process.memory_full_info().pss
-    for process in family:
+    for process in reversed(family):  # A controller must not find its zygote still stopped.
         with contextlib.suppress(psutil.Error):
             process.resume()
     time.sleep(0.05)
