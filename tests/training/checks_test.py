@@ -8,9 +8,9 @@ import pytest
 
 from tests.support.runs import marked_line, run_disttest
 
-REPLICAS, DATA, OUTSIDE = (
+REPLICAS, DATA, SAMPLERS, OUTSIDE = (
     Path(__file__).parent / "scenarios" / f"{each}.py"
-    for each in ("replicas", "data", "outside_ddp")
+    for each in ("replicas", "data", "samplers", "outside_ddp")
 )
 LINES = {
     "made": marked_line(REPLICAS, "wrapped", "made"),
@@ -55,7 +55,7 @@ MISMATCHES = {
 
 @pytest.fixture(scope="module")
 def run():
-    return run_disttest(REPLICAS, DATA, OUTSIDE, "-Werror::disttest.CollectiveWarning")
+    return run_disttest(REPLICAS, DATA, SAMPLERS, OUTSIDE, "-Werror::disttest.CollectiveWarning")
 
 
 def summary(run, test, start, line):
