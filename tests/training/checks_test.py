@@ -176,6 +176,7 @@ def test_wrong_data_is_named_at_its_loop(run, test, start):
         ("uneven_subsets", "0-1", "ranks 0-1 split different Subsets"),
         ("subsets", "0-1", "ranks 0-1 split different Subsets"),
         ("seeds_under_fsdp1", "0-1", "but rank 1 shuffles with seed 1"),
+        ("later_orders", "0-1", "have the data set's samples in different orders"),
         ("local_rank", "0-3", "the sampler makes 4 shares, but the ranks take only 2"),
         *(
             (f"orders[{kind}-gloo-w2]", "0-1", "ranks 0-1 have the data set's samples in different")

@@ -37,7 +37,7 @@ class Loaders(Listener):
     def __init__(self, send: Callable[[object], None]) -> None:
         self._send = send
         self._passes = weakref.WeakKeyDictionary[object, Pass]()
-        self._first_samples = weakref.WeakKeyDictionary[object, tuple[bytes, ...]]()
+        self._first_samples = weakref.WeakKeyDictionary[object, list[tuple[bytes, ...]]]()
         self._latest: Pass | None = None
         self._fresh = collections.deque[Pass](maxlen=_MOST_SOURCES)
         """Those that have given a batch since the last forward pass."""

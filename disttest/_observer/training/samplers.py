@@ -14,6 +14,7 @@ from disttest._torch import training
 from disttest._trace.calls import Site
 
 _MOST_INDICES = 64
+_MOST_READINGS = 3  # For a peek at a batch, an epoch, and one after a reshuffle.
 
 
 class Samplers:
@@ -40,11 +41,11 @@ class Samplers:
         return 0, 0
 
     def share(
-        self, site: Site | None, read: MutableMapping[object, tuple[bytes, ...]]
+        self, site: Site | None, read: MutableMapping[object, list[tuple[bytes, ...]]]
     ) -> Share | None:
         """None if nothing splits the data, or something does in its own way.
 
-        `read` keeps the first samples of each sampler's data set, which are slow to read.
+        `read` keeps each reading of the first samples of a sampler's data set, which is slow.
         """
         own, shard = self.distributed, self._shard
         seed, epoch, place, inner = None, 0, None, None
@@ -58,11 +59,10 @@ class Samplers:
             return None
         samples, subset = _whole_and_subset(dataset)
         order = Order(seed, subset, inner)
-        splitter = shard if own is None else own
-        if place[0] > 1 and splitter not in read:
-            read[splitter] = samples_of(dataset, _length(dataset))
-        first = read.get(splitter, ())
-        return Share(site, samples, int(place[0]), int(place[1]), epoch, order, first)
+        readings = read.setdefault(shard if own is None else own, [])
+        if len(readings) < _MOST_READINGS:
+            readings.append(samples_of(dataset, _length(dataset)) if place[0] > 1 else ())
+        return Share(site, samples, int(place[0]), int(place[1]), epoch, order, readings[-1])
 
 
 def is_plain(sampler: DistributedSampler[Any]) -> bool:

@@ -20,6 +20,7 @@ from torch.utils.data import (
 from tests.training.scenarios.data import (
     ROWS,
     averaging,
+    evaluate,
     network,
     sharded,
     split,
@@ -81,6 +82,22 @@ UNSEEDED = {
 def test_bug_split_by_orders(kind):
     next(iter(loader := split(UNSEEDED[kind]())))
     train(wrapped(), itertools.islice(loader, 3))
+
+
+def test_bug_split_by_later_orders():
+    model, loader = wrapped(), split(rows := list(ROWS))
+    next(iter(loader))
+    for epoch in range(2):
+        train_epochs(model, loader, [epoch])
+        random.shuffle(rows)
+
+
+def test_legal_order_that_is_agreed_on_after_a_peek():
+    model, loader = wrapped(), split(rows := random.sample(list(ROWS), 16))
+    next(iter(loader))
+    evaluate(model, [ROWS])
+    rows[:] = ROWS
+    train(model, loader)
 
 
 def test_legal_data_that_each_rank_makes_up(world):
