@@ -137,7 +137,7 @@ class Loaders(Listener):
             self._counted = self._counted or (evaluation, call)
 
     def stepped(self, optimizer: Optimizer, site: Site | None) -> None:
-        """With no DDP or FSDP2, a step shows the training, and the gradients stand for inputs."""
+        """With no DDP or FSDP, a step shows the training, and the gradients stand for inputs."""
         self._evaluation, self._zipped = None, []
         model = self._model and self._model()
         while self._awaiting_step and model is not None:

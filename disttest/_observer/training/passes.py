@@ -109,7 +109,7 @@ class Pass:
         self._inputs.update(contents.digest)
         self._first_input = self._first_input or contents.digest
         self._inputs_vary |= contents.digest != self._first_input
-        if is_only_source and not set(self._sizes).isdisjoint(contents.sizes.values()):
+        if is_only_source and any(size in self._sizes for size in contents.sizes.values()):
             self._whole.add(self.drawn)
 
     def find_among(self, others: list[Pass], inputs: object, contents: Contents) -> None:
