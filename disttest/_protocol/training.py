@@ -92,6 +92,8 @@ class Fed(Observed):
     """None if the model got fewer than two."""
     is_whole: bool
     """The model got tensors of the batches' size, and so no slice of them."""
+    copies: int
+    """The workers that each gave every batch, or 1."""
 
 
 class Order(NamedTuple):
@@ -119,6 +121,19 @@ class Share(Observed):
     order: Order
     first: tuple[bytes, ...]
     """Digests of the data set's first samples."""
+
+
+@frozen
+class Taken(Observed):
+    """The samples of such a pass, if the program itself chose them."""
+
+    site: Site | None
+    basis: bytes
+    """A digest of the data set, if `samples` has indices into it. Otherwise those are digests."""
+    samples: tuple[Hashable, ...]
+    """Empty if they are not all known."""
+    others: int
+    """How many more the data set has."""
 
 
 @frozen

@@ -13,7 +13,7 @@ PLANTED = Path(__file__).parent / "scenarios" / "missing_hooks" / "planted.py"
 ROWS = dict(enumerate(hooks.TABLE))
 FOR_TORCH_CASES = [index for index, row in ROWS.items() if row.needed_for is Feature.TORCH_CASES]
 KINDS = "NotChecked|InvalidArgument|ProcessGroupNotFound|Deadlock|OperationTimeout"
-KINDS += "|FileRace|CheckpointConflict"
+KINDS += "|FileRace|CheckpointConflict|SameData"
 FOR_GPUS = re.compile("cuda_|accelerator_")
 
 
@@ -101,7 +101,7 @@ def test_names_that_torch_really_lacks(tmp_path):
 def test_this_torch_has_every_hook():
     # The tests of replicas, of data, of FSDP2 and of resuming use these on real instances.
     of_instances = (hooks.DDP_HOOKS, hooks.FSDP_MODULE_NAME, hooks.BATCH_COUNT, hooks.INDEX_SAMPLER)
-    of_instances += (hooks.UNSAVED_BUFFERS,)
+    of_instances += (hooks.UNSAVED_BUFFERS, hooks.DATASET, hooks.WORKER_COUNT)
     rows = [row for row in hooks.TABLE if not FOR_GPUS.search(row.name) and row not in of_instances]
     needed = [row for row in rows if not (row.is_late and row.needed_for is Feature.COMFORT)]
     assert [row.problem for row in needed if not row.is_present() and row.problem] == []

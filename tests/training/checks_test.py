@@ -8,9 +8,9 @@ import pytest
 
 from tests.support.runs import marked_line, run_disttest
 
-REPLICAS, DATA, SAMPLERS, OUTSIDE = (
+REPLICAS, DATA, SAMPLERS, OWN_SPLITS, OUTSIDE = (
     Path(__file__).parent / "scenarios" / f"{each}.py"
-    for each in ("replicas", "data", "samplers", "outside_ddp")
+    for each in ("replicas", "data", "samplers", "own_splits", "outside_ddp")
 )
 LINES = {
     "made": marked_line(REPLICAS, "wrapped", "made"),
@@ -55,7 +55,8 @@ MISMATCHES = {
 
 @pytest.fixture(scope="module")
 def run():
-    return run_disttest(REPLICAS, DATA, SAMPLERS, OUTSIDE, "-Werror::disttest.CollectiveWarning")
+    scenarios = REPLICAS, DATA, SAMPLERS, OWN_SPLITS, OUTSIDE
+    return run_disttest(*scenarios, "-Werror::disttest.CollectiveWarning")
 
 
 def summary(run, test, start, line):
@@ -159,6 +160,7 @@ def test_a_rank_that_raised_is_not_blamed_for_the_step_that_it_missed(run):
         ("same_data_averaged_in_a_stack", "ranks 0-1: SameData"),
         ("same_data_on_two_of_three", "ranks 0, 2: SameData"),
         ("same_data_in_the_second_epoch", "ranks 0-1: SameData"),
+        ("workers_of_a_stream_that_is_cut_short", "ranks 0-1: SameData"),
         ("same_shuffle_of_new_samplers", "ranks 0-1: SameShuffle"),
         ("same_shuffle_in_persistent_workers", "ranks 0-1: SameShuffle"),
     ],
@@ -186,6 +188,16 @@ def test_wrong_data_is_named_at_its_loop(run, test, start):
 )
 def test_samplers_that_do_not_fit_are_named_with_their_cause(run, test, ranks, cause):
     assert cause in summary(run, f"split_by_{test}", f"ranks {ranks}: SamplerMismatch", "loop")
+
+
+def test_shares_that_overlap_are_found_however_they_are_made(run):
+    names = [name.removeprefix("test_bug_") for name in run.cases if "_bug_overlap" in name]
+    assert len(names) == 9
+    for name in names:
+        assert ": SamplerMismatch at " in run[f"test_bug_{name}"].first_line, name
+        assert "overlap, and so leave samples out" in summary(run, name, "ranks 0-", "loop")
+    words = summary(run, "overlap_in_a_short_pass", "ranks 0-1", "loop")
+    assert words.endswith("of the 192 that they took in one pass, only 143 differ")
 
 
 @pytest.mark.parametrize("mix", ["concatenated", "in_turn", "accumulated"])

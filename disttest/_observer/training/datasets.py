@@ -6,7 +6,7 @@ It calls no `__getitem__` of the user's, which may draw random numbers or open f
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, Subset
 from disttest._observer.training.contents import attributes_of, contents_of
 from disttest._torch import training
 
-_MOST_SAMPLES = 256
+MOST_SAMPLES = 256
 _MOST_ELEMENTS = 4096
 _MOST_MEMBERS = 64
 _DEEPEST = 4
@@ -24,8 +24,15 @@ _DEEPEST = 4
 @training.unobserved()
 def samples_of(dataset: object, length: int) -> tuple[bytes, ...]:
     """A digest of what it stores for each: values, a path or an index. Empty if none is found."""
-    rows = itertools.islice(_rows(dataset, length, _DEEPEST), _MOST_SAMPLES)
+    rows = itertools.islice(_rows(dataset, length, _DEEPEST), MOST_SAMPLES)
     return tuple(contents_of(each, _MOST_ELEMENTS).digest[:8] for each in rows)
+
+
+def length_of(value: object) -> int:
+    try:
+        return len(value) if isinstance(value, Sized) else 0
+    except (TypeError, NotImplementedError):  # It asks a sampler that has no length.
+        return 0
 
 
 def _rows(dataset: object, length: int, depth: int) -> Iterator[object]:
@@ -37,17 +44,18 @@ def _columns(value: Any, length: int, depth: int) -> Iterator[Iterable[object]]:
     kind = type(value)
     library = kind.__module__.partition(".")[0]
     if kind in (list, tuple, range) and len(value) == length:
-        yield value
+        if all(each is not None for each in value[:MOST_SAMPLES]):  # Or it may be a cache.
+            yield value
     elif kind is torch.Tensor or (library == "numpy" and hasattr(kind, "tolist")):
         is_dense = library == "numpy" or (value.layout is torch.strided and not value.is_nested)
         if is_dense and value.shape[:1] == (length,):
-            yield value[:_MOST_SAMPLES]
+            yield value[:MOST_SAMPLES]
     elif library == "pandas":
         if hasattr(value, "iloc") and len(value) == length:
-            yield _records(value.iloc[:_MOST_SAMPLES])
+            yield _records(value.iloc[:MOST_SAMPLES])
     elif (library, kind.__name__) == ("datasets", "Dataset"):
         if len(value) == length and value.column_names:  # This neither decodes nor transforms.
-            yield _records(next(value.to_pandas(_MOST_SAMPLES, batched=True)))
+            yield _records(next(value.to_pandas(MOST_SAMPLES, batched=True)))
     elif issubclass(kind, Subset):
         yield from _columns(value.indices, length, 0)
     elif kind is ConcatDataset:
@@ -67,5 +75,5 @@ def _records(table: Any) -> Any:
 def _concatenated(parts: list[Any], depth: int) -> Iterator[object]:
     """Some of each part, so that a long one hides none after it."""
     for number, part in enumerate(parts):
-        rows = itertools.islice(_rows(part, len(part), depth), _MOST_SAMPLES // len(parts) or 1)
+        rows = itertools.islice(_rows(part, len(part), depth), MOST_SAMPLES // len(parts) or 1)
         yield from ((number, each) for each in rows)

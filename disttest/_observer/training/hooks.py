@@ -56,6 +56,7 @@ class TrainingHooks:
         hooks.DDP_FORWARD.wrap(self._wrap_forward)
         hooks.OPTIMIZER_INIT.wrap(self._wrap_optimizer)
         hooks.NEXT_BATCH.wrap(self._wrap_next)
+        hooks.NEXT_INDEX.wrap(self._wrap_next_index)
         training.on_composed_module(self._note_sharded)
         when_imported("torch.distributed.fsdp", lambda: hooks.FSDP1_INIT.wrap(self._wrap_fsdp1))
         training.before_freeing(self._freed)
@@ -198,6 +199,14 @@ class TrainingHooks:
             return batch
 
         return fetch_and_tell
+
+    def _wrap_next_index(self, sample: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def sample_and_tell(iterator: Any) -> Any:
+            index = sample(iterator)
+            self._tell(lambda each: each.sampled(iterator, index))
+            return index
+
+        return sample_and_tell
 
     def _freed(self, holder: Any) -> None:
         if self._listeners is not None:

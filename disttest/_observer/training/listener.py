@@ -53,6 +53,9 @@ class Listener:
     def freed(self, holder: DistributedDataParallel | Optimizer, by_collector: bool) -> None:
         """The last reference to it has gone."""
 
+    def sampled(self, iterator: Any, index: object) -> None:
+        """A DataLoader's iterator has got a batch's indices, which workers do ahead."""
+
     def drew(self, iterator: Any, batch: object, site: Site | None) -> None:
         """A DataLoader's iterator has given a batch."""
 

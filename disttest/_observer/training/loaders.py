@@ -17,6 +17,7 @@ from disttest._observer.training.models import checksum_of
 from disttest._observer.training.passes import MOST_BATCHES, Pass
 from disttest._observer.training.reductions import Reductions
 from disttest._observer.training.samplers import Samplers
+from disttest._observer.training.selections import indices_in
 from disttest._protocol.events import BlindSpot, Observation
 from disttest._protocol.training import CountedPadding, RepeatedShuffle
 from disttest._torch import hooks, training
@@ -24,6 +25,7 @@ from disttest._trace.calls import Call, Family, Site
 
 MOST_PASSES = 32
 _MOST_SOURCES = 8
+_MOST_SELECTIONS = 12
 _AVERAGING = (Family.ALL_REDUCE, Family.REDUCE_SCATTER)
 _SPLITTING = (Family.ALL_TO_ALL, Family.SEND, Family.RECV)
 _REPLAYED = "these batches go to the replays of a CUDA graph, which cannot be seen"
@@ -38,6 +40,9 @@ class Loaders(Listener):
         self._send = send
         self._passes = weakref.WeakKeyDictionary[object, Pass]()
         self._first_samples = weakref.WeakKeyDictionary[object, list[tuple[bytes, ...]]]()
+        self._prefetched = weakref.WeakKeyDictionary[object, list[object]]()
+        """What each sampler has given ahead of its pass's first batch."""
+        self._selections = 0
         self._latest: Pass | None = None
         self._fresh = collections.deque[Pass](maxlen=_MOST_SOURCES)
         """Those that have given a batch since the last forward pass."""
@@ -63,6 +68,12 @@ class Loaders(Listener):
         self._is_captured = False
         self._after_capture = collections.deque[Pass](maxlen=MOST_PASSES)
 
+    def sampled(self, iterator: Any, index: object) -> None:
+        if (current := self._passes.get(iterator)) is None or not hooks.BATCH_COUNT.of(iterator):
+            self._prefetched.setdefault(iterator, []).append(indices_in(index))
+        elif current.selection and current.selection.is_drawn:
+            current.selection.add(index)
+
     def drew(self, iterator: Any, batch: object, site: Site | None) -> None:
         current, is_for_training = self._passes.get(iterator), self._is_training()
         if hooks.BATCH_COUNT.of(iterator) == 1 or current is None:
@@ -71,6 +82,12 @@ class Loaders(Listener):
             samplers = Samplers(iterator)
             share = samplers.share(site, self._first_samples) if is_read else None
             current = self._passes[iterator] = Pass(samplers, batch, site, seed, share)
+            if is_read and self._selections < _MOST_SELECTIONS:
+                current.selection = samplers.selection()
+                self._selections += current.selection is not None
+            for each in self._prefetched.pop(iterator, ()):
+                if current.selection and current.selection.is_drawn:
+                    current.selection.add(each)
         current.add_batch(batch)
         if self._has_evaluated:  # The batches before this one were for that.
             self._fresh.clear()

@@ -11,7 +11,8 @@ from torch.utils.data import DistributedSampler
 
 from disttest._observer.training.contents import Contents, contents_of, ends_of
 from disttest._observer.training.samplers import Samplers, is_plain
-from disttest._protocol.training import Fed, Share
+from disttest._observer.training.selections import Selection
+from disttest._protocol.training import Fed, Share, Taken
 from disttest._trace.calls import Site
 
 MOST_BATCHES = 64
@@ -73,11 +74,13 @@ class Pass:
         if own is not None and getattr(own, "shuffle", False) and self._length != 1:
             self.shuffle = Shuffle(own, samplers.outermost, contents_of(batch).digest)
         self.samples, self.padding = samplers.padding()
-        self._share = share
+        self.selection: Selection | None = None
+        self._share, self._streams = share, samplers.streams
         start = repr((seed, getattr(own, "rank", None))).encode()
-        self._batches, self._inputs = (hashlib.sha1(start, usedforsecurity=False) for _ in range(2))
-        self._first_batch = self._first_input = b""
-        self._batches_vary = self._inputs_vary = False
+        self._batches: list[bytes] = []
+        self._start, self._inputs = start, hashlib.sha1(start, usedforsecurity=False)
+        self._first_input = b""
+        self._inputs_vary = False
         self._tensors: set[bytes] = set()
         self._largest: dict[bytes, int] = {}
         """Each batch's number, by the digest of its largest tensor."""
@@ -96,13 +99,11 @@ class Pass:
         self.is_exhausted = self.drawn == self._length  # Lightning asks for no further batch.
         if self.is_read and self.drawn <= MOST_BATCHES:
             contents = contents_of(batch)
-            self._batches.update(contents.digest)
+            self._batches.append(contents.digest)
             digest, size = contents.largest
             self._tensors.update(contents.sizes)
             self._largest.setdefault(digest, self.drawn)
             self._sizes.append(size)
-            self._first_batch = self._first_batch or contents.digest
-            self._batches_vary |= contents.digest != self._first_batch
 
     def add_inputs(self, contents: Contents, is_only_source: bool) -> None:
         self._inputs_read += 1
@@ -122,14 +123,24 @@ class Pass:
         found = [*ends_of(inputs, self._sizes[-1]), *(contents.sizes if is_alone else ())]
         self._whole.update(self._largest[each] for each in found if each in self._largest)
 
-    def reports(self) -> Iterator[Fed | Share]:
+    def reports(self) -> Iterator[Fed | Share | Taken]:
         """No `Fed` for constant data, which is the same however it is split."""
         if self._share is not None:
             yield self._share
+        # One that a rank read alone counts as a source of the next forward pass, but of no other.
+        if self.selection is not None and self.used > 1:
+            yield self.selection.report(self.site, self.is_exhausted)
         count = min(self.drawn, MOST_BATCHES)
         inputs = self._inputs.digest() if self._inputs_vary else None
         is_whole = len(self._whole) > max(1, min(count, self.fed) / 4)
         is_whole &= 3 * self.used > 2 * self.drawn  # Or the ranks may take the batches in turn.
-        partners, batches = frozenset(self.partners), self._batches.digest()
-        for members in self.groups if self._batches_vary else ():
-            yield Fed(self.site, members, partners, count, batches, inputs, is_whole)
+        partners, batches = frozenset(self.partners), contents_of([self._start, *self._batches])
+        copies = self._copies()
+        for members in self.groups if len(set(self._batches)) > 1 else ():
+            yield Fed(self.site, members, partners, count, batches.digest, inputs, is_whole, copies)
+
+    def _copies(self) -> int:
+        """The workers take turns, so the first one's batch begins each round."""
+        batches, turns = self._batches, max(self._streams, 1)
+        is_repeated = all(each == batches[at - at % turns] for at, each in enumerate(batches))
+        return turns if is_repeated else 1
