@@ -54,6 +54,8 @@ class Hook:
     needed_for: Observation | Feature
     since: str | None = None
     """The first version of torch that has it, if an older one is supported."""
+    until: str | None = None
+    """The first version that no longer has it."""
     is_late: bool = False
     """It is tried at its first use: it is an instance's, or its module is slow to import."""
     problem: str | None = None
@@ -129,7 +131,8 @@ class Hook:
         try:
             return function(*args, **kwargs)
         except _API_CHANGED as error:
-            if not (self.since and torch.__version__ < self.since):
+            is_early = self.since and torch.__version__ < self.since
+            if not (is_early or (self.until and torch.__version__ >= self.until)):
                 name, cause = self.target.replace(":", "."), str(error).partition("\n")[0]
                 own = f"cannot use {name} in torch {torch.__version__} ({cause})"
                 # An error that passes through several rows is the innermost one's.

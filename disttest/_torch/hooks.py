@@ -142,6 +142,12 @@ _FILES, _SAVES = Observation.FILES, Observation.CHECKPOINTS
 _ARCHIVE = "torch.serialization:_open_zipfile_writer_file."
 OPEN_ARCHIVE, CLOSE_ARCHIVE = _rows(_ARCHIVE, "__init__ __exit__", _FILES)
 ARCHIVE_ID = _row(f"{_C}PyTorchFileWriter.serialization_id", _FILES)
+PROGRAM_SAVERS = [
+    _row("torch.export:save", _FILES),
+    _row("torch.jit:RecursiveScriptModule.save", _FILES, until="2.16"),
+    _row("torch.jit:ScriptModule.save", _FILES, until="2.16"),
+]
+PROGRAM_LOADERS = [_row("torch.export:load", _FILES), _row("torch.jit:load", _FILES, until="2.16")]
 STORE_WRITES = [
     *_rows(f"{_NATIVE}Store.", "set multi_set append queue_push delete_key", _FILES),
     _row(f"{_NATIVE}Store.barrier", _FILES, since="2.13"),

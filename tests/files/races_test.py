@@ -8,7 +8,9 @@ import pytest
 from tests.support.runs import marked_line, run_disttest
 
 SCENARIOS = Path(__file__).parent / "scenarios"
-RACES, LEGAL, SAVES = (SCENARIOS / f"{name}.py" for name in ("races", "legal", "checkpoints"))
+RACES, LEGAL, SAVES, FORMATS = (
+    SCENARIOS / f"{name}.py" for name in ("races", "legal", "checkpoints", "formats")
+)
 WORDS = {
     "test_folder_made_by_one": "writes step/1.pt, but rank 0 makes the folder step",
     "test_folder_made_too_late": "writes step/1.pt, but rank 0 makes the folder step",
@@ -44,7 +46,7 @@ WORDS = {
 
 @pytest.fixture(scope="module")
 def run():
-    return run_disttest(RACES, LEGAL, SAVES, "--case-timeout=100")
+    return run_disttest(RACES, LEGAL, SAVES, FORMATS, "--case-timeout=100")
 
 
 def line_with(test, mark):
@@ -71,6 +73,21 @@ def test_only_the_rank_that_nothing_orders_is_blamed(run):
 def test_bytes_that_were_not_seen_are_no_pass(run):
     assert "NotChecked" in run["test_unseen_bytes"].first_line
     assert "The bytes were not seen" in run["test_unseen_bytes"].first_line
+
+
+@pytest.mark.parametrize("kind", ["exported", "traced", "scripted", "parquet", "hdf5"])
+def test_races_in_native_code(run, kind):
+    read, write = (
+        run[f"test_bug_{each}[{kind}-gloo-w2]"] for each in ("read_too_soon", "all_write")
+    )
+    if read.outcome == "skipped":
+        pytest.skip(read.message)
+    assert re.search(r"rank 1: FileRace .*reads data.pt2, but rank 0 writes it", read.first_line)
+    assert "NotChecked" in write.first_line and "The bytes were not seen" in write.first_line
+    assert run[f"test_ordered_own_files_and_a_barrier[{kind}-gloo-w2]"].outcome == "passed"
+    if kind == "hdf5":
+        assert "is still writing it" in run["test_bug_closed_after_the_barrier"].first_line
+        assert run["test_ordered_hdf5_in_memory_and_in_turns"].outcome == "passed"
 
 
 def test_the_cleanup_after_a_failure_is_no_race(run):

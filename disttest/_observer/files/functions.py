@@ -23,6 +23,7 @@ from typing import Any
 
 from disttest._observer.files.callers import Caller, caller_at
 from disttest._observer.files.log import FileLog, path_of
+from disttest._observer.files.native import NativeFiles
 from disttest._observer.files.writers import Writers, exists
 from disttest._platform import stand_ins
 from disttest._torch.hook import hide_from_compiler
@@ -40,7 +41,7 @@ class Files:
 
     def __init__(self, log: FileLog) -> None:
         self._log = log
-        self._writers = Writers(log, self._note_read)
+        self._writers = Writers(log)
         self._reads = self._test_began = 0
 
     def install(self) -> None:
@@ -63,7 +64,7 @@ class Files:
         stand_ins.share_open()
         if sys.version_info[:2] == (3, 13):  # Its Path.glob has kept the original.
             glob._StringGlobber.scandir = os.scandir  # type: ignore[attr-defined]
-        self._writers.install()
+        NativeFiles(self._log, self._writers, self._note_read).install()
 
     def begin_test(self) -> None:
         self._reads, self._test_began = 0, time_ns()

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import functools
 import io
 import os
 import stat
@@ -19,50 +17,39 @@ from typing import Any
 
 from disttest._observer.files.callers import Caller, caller_at
 from disttest._observer.files.log import FileLog, path_of
-from disttest._platform import stand_ins
 from disttest._platform.stand_ins import StandIn
-from disttest._platform.when_imported import when_imported
-from disttest._torch import hooks
 from disttest._trace.files import Action
 
 __tracebackhide__ = True
 
 _CHUNK = 1 << 20
 _DIGESTS_KEPT = 64
-_Function = Callable[..., Any]
 
 
 class Writers:
-    """The watch on files that are open for writing, and on the savers that are native code."""
+    """The watch on files that are open for writing."""
 
-    def __init__(self, log: FileLog, note_read: Callable[[str, Caller], None]) -> None:
+    def __init__(self, log: FileLog) -> None:
         self._log = log
-        self._note_read = note_read
         self._open: dict[int, _OpenFile] = {}
-        self._archives: dict[int, tuple[str | None, contextlib.ExitStack]] = {}
         self._digests: dict[str, Hashable] = {}
         """Of the files that were closed last, for a rename."""
-
-    def install(self) -> None:
-        hooks.OPEN_ARCHIVE.wrap(self._open_archive)
-        hooks.CLOSE_ARCHIVE.wrap(self._close_archive)
-        when_imported("safetensors", self._watch_safetensors)
 
     def end_test(self) -> None:
         while self._open:
             _, file = self._open.popitem()
             if file.is_replaced:
-                self._note_close(file.path, file.digest())
+                self.note_close(file.path, file.digest())
 
     def open(self, call: Callable[[], Any], path: str, caller: Caller, action: Action) -> Any:
-        with self._opening(path, caller, action):
+        with self.opening(path, caller, action):
             file = call()
         buffer = getattr(file, "buffer", file)
         replaces = action is Action.WRITE
         # Only a buffer is sure to close its raw file, and so to undo the cycle that this makes.
         if type(buffer) not in (io.BufferedWriter, io.BufferedRandom):
             if replaces:
-                self._note_close(path, None)
+                self.note_close(path, None)
         elif stat.S_ISREG(fstat((raw := buffer.raw).fileno()).st_mode):
             self._open[id(raw)] = _OpenFile(raw, path, self._log.progress, _copied_by(caller))
             self._open[id(raw)].is_replaced = replaces
@@ -76,7 +63,7 @@ class Writers:
         return self._digests.pop(path, None) or _checksum(path)
 
     @contextlib.contextmanager
-    def _opening(self, path: str, caller: Caller, action: Action) -> Iterator[None]:
+    def opening(self, path: str, caller: Caller, action: Action) -> Iterator[None]:
         self._digests.pop(path, None)
         began, has_failed = now(), True
         mode = _mode(path)
@@ -101,77 +88,16 @@ class Writers:
 
     def _close(self, raw: FileIO) -> None:
         if (file := self._open.pop(id(raw), None)) and file.is_replaced:
-            self._note_close(file.path, file.digest())
+            self.note_close(file.path, file.digest())
         for name in ("write", "close"):
             vars(raw).pop(name, None)
         FileIO.close(raw)
 
-    def _note_close(self, path: str, digest: Hashable) -> None:
+    def note_close(self, path: str, digest: Hashable) -> None:
         if len(self._digests) >= _DIGESTS_KEPT:
             self._digests.clear()
         self._digests[path] = digest
         self._log.record(Action.CLOSE, path, None, now(), digest=digest)
-
-    def _subject(self, name: object) -> tuple[str, Caller] | None:
-        path = path_of(name) if self._log.is_on else None
-        caller = caller_at(sys._getframe(1).f_back) if path else None
-        return (path, caller) if path and caller else None
-
-    def _open_archive(self, original: _Function) -> _Function:
-        def open_archive(archive: object, name: Any, *args: Any, **kwargs: Any) -> None:
-            if not str(name).isascii():  # torch leaves such a name to Python's open.
-                original(archive, name, *args, **kwargs)
-                return
-            subject = self._subject(name)
-            with contextlib.ExitStack() as stack:
-                stack.enter_context(self._log.around_native_save(name, "torch"))
-                with self._opening(*subject, Action.WRITE) if subject else contextlib.nullcontext():
-                    original(archive, name, *args, **kwargs)
-                self._archives[id(archive)] = subject and subject[0], stack.pop_all()
-
-        return open_archive
-
-    def _close_archive(self, original: _Function) -> _Function:
-        def close_archive(archive: Any, *args: Any) -> Any:
-            path, stack = self._archives.pop(id(archive), (None, contextlib.ExitStack()))
-            with stack:
-                result = original(archive, *args)
-            if path is not None:
-                self._note_close(path, _id_of_archive(archive))
-            return result
-
-        return close_archive
-
-    def _watch_safetensors(self) -> None:
-        def note_open(_: object, filename: object = None, *args: Any, **kwargs: Any) -> None:
-            if subject := self._subject(filename):
-                self._note_read(*subject)
-
-        # Libraries have imported the class by name. Its __new__ opens the file, but cannot be set.
-        sys.modules["safetensors"].safe_open.__init__ = note_open
-        for name in ("safetensors.torch", "safetensors.numpy"):
-            when_imported(name, functools.partial(self._watch_functions, name))
-
-    def _watch_functions(self, module: str) -> None:
-        stand_ins.replace(sys.modules[module], "serialize_file", self._serialize)
-        stand_ins.replace(sys.modules[module], "safe_open", self._load)
-
-    def _load(self, original: _Function, filename: Any, *args: Any, **kwargs: Any) -> Any:
-        """Unlike __init__, this also sees the read of a file that is not there yet."""
-        if subject := self._subject(filename):
-            self._note_read(*subject)
-        return original(filename, *args, **kwargs)
-
-    def _serialize(self, original: _Function, data: Any, filename: Any, **kwargs: Any) -> Any:
-        with self._log.around_native_save(filename, "safetensors"):
-            if (subject := self._subject(filename)) is None:
-                return original(data, filename, **kwargs)
-            with self._opening(*subject, Action.WRITE):
-                result = original(data, filename, **kwargs)
-        metadata = sorted((kwargs.get("metadata") or {}).items())
-        tensors = [(name, *_described(data[name])) for name in sorted(data)]
-        self._note_close(subject[0], zlib.crc32(ascii((metadata, tensors)).encode()))
-        return result
 
 
 class _OpenFile:
@@ -227,17 +153,3 @@ def _checksum(path: str) -> Hashable:
                 size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
             return size, checksum
     return None
-
-
-@hooks.ARCHIVE_ID.guard(None)
-def _id_of_archive(archive: Any) -> Hashable:
-    """torch makes it of the names and the checksums of the records."""
-    return str(hooks.ARCHIVE_ID.value(archive.file_like))
-
-
-def _described(tensor: Any) -> tuple[object, ...]:
-    """From safetensors 0.8 the serializer is given addresses, and no longer bytes."""
-    if isinstance(tensor, dict):
-        return tensor["dtype"], list(tensor["shape"]), zlib.crc32(tensor["data"])
-    data = (ctypes.c_char * tensor.data_len).from_address(tensor.data_ptr)
-    return tensor.dtype, list(tensor.shape), zlib.crc32(data)
