@@ -75,7 +75,7 @@ def test_bytes_that_were_not_seen_are_no_pass(run):
     assert "The bytes were not seen" in run["test_unseen_bytes"].first_line
 
 
-@pytest.mark.parametrize("kind", ["exported", "traced", "scripted", "parquet", "hdf5"])
+@pytest.mark.parametrize("kind", ["exported", "traced", "scripted", "parquet", "pandas", "hdf5"])
 def test_races_in_native_code(run, kind):
     read, write = (
         run[f"test_bug_{each}[{kind}-gloo-w2]"] for each in ("read_too_soon", "all_write")
@@ -85,6 +85,9 @@ def test_races_in_native_code(run, kind):
     assert re.search(r"rank 1: FileRace .*reads data.pt2, but rank 0 writes it", read.first_line)
     assert "NotChecked" in write.first_line and "The bytes were not seen" in write.first_line
     assert run[f"test_ordered_own_files_and_a_barrier[{kind}-gloo-w2]"].outcome == "passed"
+    if kind == "pandas":
+        assert "reads data.pt2, but rank 0" in run["test_bug_folder_read_too_soon"].first_line
+        assert run["test_ordered_partitions_of_one_folder"].outcome == "passed"
     if kind == "hdf5":
         assert "is still writing it" in run["test_bug_closed_after_the_barrier"].first_line
         assert run["test_ordered_hdf5_in_memory_and_in_turns"].outcome == "passed"

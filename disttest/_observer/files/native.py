@@ -19,7 +19,7 @@ from disttest._platform.when_imported import when_imported
 from disttest._torch import hooks
 from disttest._trace.files import Action
 
-__tracebackhide__ = True
+__tracebackhide__ = __passes_calls_on__ = True
 
 _Function = Callable[..., Any]
 # Each with what its constructor does, and that one's name for the path.
@@ -52,12 +52,14 @@ class NativeFiles:
         for row in hooks.PROGRAM_LOADERS:
             row.wrap(functools.partial(self._user, Action.READ, 0, "f"))
         when_imported("safetensors", self._watch_safetensors)
+        when_imported("pandas", self._watch_pandas)
+        when_imported("pyarrow.parquet", self._watch_parquet_folders)
         for each in _CLASSES:
             when_imported(each[0], functools.partial(self._watch_class, *each))
 
     def _subject(self, name: object) -> tuple[str, Caller] | None:
         path = path_of(name) if self._log.is_on else None
-        caller = caller_at(sys._getframe(1).f_back) if path else None
+        caller = caller_at(sys._getframe()) if path else None
         return (path, caller) if path and caller else None
 
     def _opening(
@@ -107,6 +109,30 @@ class NativeFiles:
         owner.__init__ = self._user(action, 1, name, owner.__init__)
         if action is not Action.READ:
             owner.close = self._closer(owner.close)
+
+    def _watch_pandas(self) -> None:
+        """It may open the file itself, in Arrow's C++."""
+        frame = sys.modules["pandas"].DataFrame
+        plain, watched = frame.to_parquet, self._user(Action.WRITE, 1, "path", frame.to_parquet)
+
+        @functools.wraps(plain)
+        def to_parquet(*args: Any, **kwargs: Any) -> Any:
+            # With partitions the path is a folder, in which each call makes files of its own.
+            return (plain if kwargs.get("partition_cols") else watched)(*args, **kwargs)
+
+        frame.to_parquet = to_parquet
+
+    def _watch_parquet_folders(self) -> None:
+        owner = sys.modules["pyarrow.parquet"].ParquetDataset
+        original = owner.__init__
+
+        @functools.wraps(original)
+        def note_files(dataset: Any, *args: Any, **kwargs: Any) -> None:
+            original(dataset, *args, **kwargs)
+            for subject in filter(None, map(self._subject, dataset.files)):
+                self._note_read(*subject)
+
+        owner.__init__ = note_files
 
     def _open_archive(self, original: _Function) -> _Function:
         def open_archive(archive: object, name: Any, *args: Any, **kwargs: Any) -> None:

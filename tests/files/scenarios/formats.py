@@ -32,6 +32,12 @@ def parquet():
     return lambda path: module.write_table(table, path), module.read_table
 
 
+def pandas():
+    module = pytest.importorskip("pandas")
+    pytest.importorskip("pyarrow")
+    return module.DataFrame({"loss": [1.0]}).to_parquet, module.read_parquet
+
+
 def hdf5():
     module = pytest.importorskip("h5py")
 
@@ -42,7 +48,7 @@ def hdf5():
     return save, lambda path: module.File(path).close()
 
 
-@pytest.fixture(params=[exported, traced, scripted, parquet, hdf5])
+@pytest.fixture(params=[exported, traced, scripted, parquet, pandas, hdf5])
 def functions(request):
     return request.param()
 
@@ -63,6 +69,20 @@ def test_ordered_own_files_and_a_barrier(world, functions):
     dist.barrier()
     for rank in range(world.size):
         load(world.tmp_path / f"{rank}.pt2")
+
+
+def test_bug_folder_read_too_soon(world, in_turn):  # noqa: F811
+    save, load = pandas()
+    with in_turn():
+        load(world.tmp_path) if world.rank else save(world.tmp_path / "data.pt2")
+
+
+def test_ordered_partitions_of_one_folder(world):
+    _, load = pandas()
+    frame = pytest.importorskip("pandas").DataFrame({"loss": [1.0], "part": [0]})
+    frame.to_parquet(world.tmp_path / "table", partition_cols=["part"])
+    dist.barrier()
+    assert len(load(world.tmp_path / "table")) == world.size
 
 
 def test_bug_closed_after_the_barrier(world, in_turn):  # noqa: F811
