@@ -104,7 +104,8 @@ def test_the_option_counts_a_test_that_saves_nothing(run):
 
 def test_the_manual_shows_the_real_report(run):
     [(_, shown)] = consoles("resume.md")
-    assert_shown(shown, run["test_train"].text)
+    # torch 2.16 has another error for an empty file.
+    assert_shown(shown, run["test_train"].text.replace("UnpicklingError", "EOFError"))
 
 
 def test_a_search_that_is_cut_short_reports_what_it_has_found():

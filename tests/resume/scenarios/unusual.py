@@ -279,6 +279,10 @@ def test_legal_scripted_model(world):
             replace(partial, path)
 
 
+if not hasattr(torch.jit, "script"):  # From torch 2.16.
+    del test_legal_scripted_model
+
+
 def train_in_stages(world, restores_best):
     """A step of one model, two of another, and at the end the best weights of the second."""
     torch.manual_seed(0)
