@@ -116,8 +116,8 @@ class Comparison:
     def missing_samples(self, step: int) -> tuple[int, int] | None:
         """How many of one rank's no rank has, and the reverse. None if their shapes all differ."""
         counts = []
-        whole = self.reference.steps_at(step)[0].batch
-        batches = [each.batch for each in self.training.steps_at(step).values()]
+        whole = self.reference.record.steps_at(step)[0].batch
+        batches = [each.batch for each in self.training.record.steps_at(step).values()]
         # A sample that is padded to another length has another checksum.
         padded = {dtype for batch in batches for dtype, _ in batch.keys() - whole.keys()} & {
             key[0]
@@ -234,9 +234,9 @@ class Comparison:
 
     def _clipping(self, step: int, gradients: Mapping[str, Compared]) -> Mismatch | None:
         """Clipping spreads one wrong gradient over all, so look at them as backward left them."""
-        if not (expected := self.reference.steps_at(step)[0].scale):
+        if not (expected := self.reference.record.steps_at(step)[0].scale):
             return None
-        scales = {rank: each.scale for rank, each in self.training.steps_at(step).items()}
+        scales = {rank: each.scale for rank, each in self.training.record.steps_at(step).items()}
         factors = {rank: expected / scale for rank, scale in scales.items() if scale}
         earlier = self.compared(Kind.GRADIENT, step, self.training.scaled_gradients(step, factors))
         odd, odd_earlier = (
@@ -259,9 +259,9 @@ class Comparison:
         return None
 
     def _setting(self, step: int, updates: Mapping[str, Compared]) -> Mismatch | None:
-        expected = self.reference.steps_at(step)[0].settings
+        expected = self.reference.record.steps_at(step)[0].settings
         found: dict[tuple[str, float, float], dict[int, str]] = {}
-        for rank, own in self.training.steps_at(step).items():
+        for rank, own in self.training.record.steps_at(step).items():
             for name, match in self.training.matches[rank].items():
                 for key, value in own.settings.get(name, {}).items():
                     usual = expected.get(match.name, {}).get(key, value)

@@ -93,7 +93,7 @@ def finding(mismatch: Mismatch, comparison: Comparison) -> Finding:
         details += [f"  and {len(odd) - _MOST_ROWS} more"] * (len(odd) > _MOST_ROWS)
     advice: tuple[str, ...] = _ADVICE[subject]
     if _is_from_the_loss(mismatch):
-        is_clipped = (comparison.reference.steps_at(mismatch.step)[0].scale or 1) < 1
+        is_clipped = (comparison.reference.record.steps_at(mismatch.step)[0].scale or 1) < 1
         advice = (*_FROM_THE_LOSS, *_ADVICE[Subject.CLIPPING] * is_clipped)
     return Finding(
         KIND,

@@ -45,6 +45,11 @@ class Record:
     def steps(self) -> int:
         return max(len(each.steps) for each in self.ranks)
 
+    def steps_at(self, number: int) -> dict[int, RankStep]:
+        """By rank."""
+        logs = enumerate(self.ranks)
+        return {rank: log.steps[number] for rank, log in logs if number < len(log.steps)}
+
     @property
     def is_empty(self) -> bool:
         """Whether the test neither stepped nor tracked."""

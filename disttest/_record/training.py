@@ -53,8 +53,8 @@ class _Part(NamedTuple):
 class Training:
     """All that a run computed, however it was spread over the ranks."""
 
-    def __init__(self, record: Record, like: Training | None = None, at: int = 0) -> None:
-        """Plain shards are placed in `like`, by its weights before step `at`.
+    def __init__(self, record: Record, like: Training | None = None) -> None:
+        """Plain shards are placed in `like`, by its first weights.
 
         With no `like`, plain tensors of one name count as copies.
         """
@@ -68,7 +68,7 @@ class Training:
         self.unplaced: dict[str, list[int]] = collections.defaultdict(list)
         """The trained parameters that are nowhere in `like`, with their ranks."""
         self._sums: dict[tuple[int, ...], Sketch] = {}
-        self._match(like.parameters(at) if like else None)
+        self._match(like.parameters() if like else None)
         self._like = like
         self._paths = []
         if like is not None:
@@ -84,27 +84,21 @@ class Training:
     def copies(self, kind: Kind, name: str, position: int) -> list[Copy]:
         return self.values[kind].get(name, {}).get(position, [])
 
-    def first(self, kind: Kind, name: str, at: int = 0) -> list[Copy]:
-        """Those at the first position from `at` on that has any."""
-        series = self.values[kind].get(name, {})
-        return next((copies for position, copies in series.items() if position >= at), [])
+    def first(self, kind: Kind, name: str) -> list[Copy]:
+        """Those at the first position that has any."""
+        return next(iter(self.values[kind].get(name, {}).values()), [])
 
-    def parameters(self, at: int) -> dict[str, Parameter]:
+    def parameters(self) -> dict[str, Parameter]:
         found = {}
         for name in self.values[Kind.WEIGHTS]:
-            if weights := self.first(Kind.WEIGHTS, name, at):
-                gradient = next((each.values for each in self.first(Kind.GRADIENT, name, at)), None)
+            if weights := self.first(Kind.WEIGHTS, name):
+                gradient = next((each.values for each in self.first(Kind.GRADIENT, name)), None)
                 found[name] = Parameter(weights[0].values, gradient)
         return found
 
-    def steps_at(self, number: int) -> dict[int, RankStep]:
-        """By rank."""
-        logs = enumerate(self.record.ranks)
-        return {rank: log.steps[number] for rank, log in logs if number < len(log.steps)}
-
     def scaled_gradients(self, number: int, factors: Mapping[int, float]) -> dict[str, list[Copy]]:
         """Those of a step, had each rank multiplied its own by its factor."""
-        steps = self.steps_at(number)
+        steps = self.record.steps_at(number)
         for rank, factor in factors.items():
             held = steps[rank].gradients.items()
             scaled = {name: each._replace(values=each.values * factor) for name, each in held}
@@ -116,7 +110,7 @@ class Training:
     def _match(self, reference: Mapping[str, Parameter] | None) -> None:
         own: list[dict[str, Parameter]] = [{} for _ in self.record.ranks]
         for number in range(self.record.steps):
-            steps = self.steps_at(number)
+            steps = self.record.steps_at(number)
             if any(step.weights.keys() - own[rank].keys() for rank, step in steps.items()):
                 weights, gradients, _ = self._tensors(steps)
                 for rank, held in weights.items():
@@ -168,7 +162,7 @@ class Training:
         }
 
     def _add_step(self, number: int) -> None:
-        steps = self.steps_at(number)
+        steps = self.record.steps_at(number)
         weights, gradients, stepped = self._tensors(steps)
         minus: Callable[[Sketch, Sketch], Sketch] = functools.cache(operator.sub)
         updates = {
@@ -205,7 +199,7 @@ class Training:
             for path, output in step.outputs.items():
                 if (known := self._paths[rank].get(path) if self._paths else path) is not None:
                     outputs[known][rank] = output
-        reference = self._like.steps_at(number).get(0) if self._like else None
+        reference = self._like.record.steps_at(number).get(0) if self._like else None
         for path, held in outputs.items():
             rows = sum(each.rows for each in held.values())
             # A rank that pads to its own longest sample has other rows, and so another mean.

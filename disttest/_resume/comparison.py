@@ -186,7 +186,10 @@ class Comparison:
     def _setting(self, number: int, only: str | None = None) -> Mismatch | None:
         own, other = (
             {name: each for step in steps.values() for name, each in step.settings.items()}
-            for steps in (self._resumed.steps_at(number), self._whole.steps_at(self.start + number))
+            for steps in (
+                self._resumed.record.steps_at(number),
+                self._whole.record.steps_at(self.start + number),
+            )
         )
         for name in filter(other.__contains__, own):
             for key in sorted(own[name].keys() & other[name], key=lambda key: (key != "lr", key)):
@@ -209,14 +212,14 @@ class Comparison:
     def _samples(self, run: Recorded, number: int, by_rank: bool = True) -> set[object]:
         return {
             (rank if by_rank and self._by_rank else None, key, sample)
-            for rank, step in run.steps_at(number).items()
+            for rank, step in run.record.steps_at(number).items()
             for key, samples in step.batch.items()
             for sample in samples
         }
 
     def _other_generator(self, number: int) -> Mismatch | None:
         """Only one that every step uses. A DataLoader draws from torch's once in each epoch."""
-        for rank, step in self._resumed.steps_at(number).items() if self._by_rank else ():
+        for rank, step in self._resumed.record.steps_at(number).items() if self._by_rank else ():
             steps = self._whole.record.ranks[rank].steps
             for name, state in step.generators.items():
                 states = [each.generators.get(name) for each in steps]

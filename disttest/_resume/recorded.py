@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from disttest._platform.shards import EXACT
-from disttest._record.entries import Piece, RankStep
+from disttest._record.entries import Piece
 from disttest._record.record import Record
 from disttest._record.sketch import Sketch
 from disttest._record.training import Kind, Training
@@ -56,14 +56,10 @@ class Recorded:
             if position < self.record.steps  # Afterwards one rank may load the best weights.
         )
 
-    def steps_at(self, number: int) -> dict[int, RankStep]:
-        logs = enumerate(self.record.ranks)
-        return {rank: log.steps[number] for rank, log in logs if number < len(log.steps)}
-
     def bits(self, field: str, number: int) -> Tensors:
         """Those of the pieces in one field of a step."""
         held: dict[int, dict[str, Piece]] = {
-            rank: getattr(step, field) for rank, step in self.steps_at(number).items()
+            rank: getattr(step, field) for rank, step in self.record.steps_at(number).items()
         }
         return {
             Held(name, rank): piece.checksum
