@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from disttest._record.sketch import Array, Sketch
+from disttest._platform.shards import Array
+from disttest._record.sketch import Sketch
 from disttest._trace.calls import Site
 
 

@@ -30,9 +30,8 @@ def epsilon_of_call(module: nn.Module, output: torch.Tensor, is_outermost: bool)
 
 
 def _cudnn_may_use_tf32() -> bool:
-    """It may by default. The older setting cannot be read once the newer one has been used."""
-    newer = getattr(torch.backends.cudnn, "conv", None)
-    return bool(newer.fp32_precision == "tf32" if newer else torch.backends.cudnn.allow_tf32)
+    """It may by default. `allow_tf32` cannot be read once this setting has been used."""
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
 @training.unobserved()

@@ -100,18 +100,14 @@ class Recorder(Listener):
         self._is_on = True
         self._optimizers = weakref.WeakKeyDictionary[Optimizer, int]()
         self._numbers = itertools.count()
-        self._steps = self._depth = 0
+        self.steps = self._depth = 0
         self._in_step: set[int] = set()
         """The ids of the parameters that the latest step has updated."""
         self._before: dict[int, tuple[Piece | None, dict[str, Piece | None]]] = {}
         self._gradients: dict[int, tuple[Piece | None, float]] | None = None
         self._backward_norms: dict[int, float] = {}
         self._has_backward = self._awaits_backward = False
-        self._has_told_draw = self._has_optimizer = self._has_overflow = False
-
-    @property
-    def steps(self) -> int:
-        return self._steps
+        self._has_optimizer = self._has_overflow = False
 
     def install(self, stack: contextlib.ExitStack) -> None:
         def enter(module: torch.nn.Module, args: object) -> None:
@@ -206,19 +202,19 @@ class Recorder(Listener):
 
     def _write(self, entry: object) -> None:
         data = pickle.dumps(entry, pickle.HIGHEST_PROTOCOL)
-        if self._file.tell() + len(data) <= MOST_BYTES and self._steps <= MOST_STEPS:
+        if self._file.tell() + len(data) <= MOST_BYTES and self.steps <= MOST_STEPS:
             self._file.write(data)
             return
-        limit = f"{MOST_STEPS} steps" if self._steps > MOST_STEPS else f"{MOST_BYTES >> 20} MiB"
-        reason = f"a rank's record passed the limit of {limit} in step {max(1, self._steps)}"
-        fewer = f"Train for at most {self._steps - 1} steps, or give" if self._steps > 1 else "Give"
+        limit = f"{MOST_STEPS} steps" if self.steps > MOST_STEPS else f"{MOST_BYTES >> 20} MiB"
+        reason = f"a rank's record passed the limit of {limit} in step {max(1, self.steps)}"
+        fewer = f"Train for at most {self.steps - 1} steps, or give" if self.steps > 1 else "Give"
         remedy = f"{fewer} the model fewer layers or a smaller vocabulary, or track smaller tensors"
         self._give_up(Problem(reason, remedy, current_site()))
         if self._request.may_stop:
             raise RecordTooLarge(f"{reason}. {remedy}")
 
     def _perturb(self, parameters: Any) -> None:
-        if self._perturber is not None and not self._steps:
+        if self._perturber is not None and not self.steps:
             self._perturber.move(parameters)
 
     def _enter(self, module: torch.nn.Module) -> None:
@@ -229,9 +225,9 @@ class Recorder(Listener):
             self._last.before_call(module)
 
     def _leave(self, module: torch.nn.Module, inputs: object, result: object) -> None:
+        earlier = self._forward.draw
         self._forward.leave(module, inputs, result)
-        if self._forward.draw is not None and not self._has_told_draw:
-            self._has_told_draw = True
+        if self._forward.draw is not earlier:
             self._write(self._forward.draw)
 
     def _backward_begins(self, *_: object) -> None:
@@ -262,10 +258,10 @@ class Recorder(Listener):
     def _end_step(self, optimizer: Optimizer, site: Site | None) -> None:
         passes, self._forward.passes = self._forward.passes, Passes()
         gradients = self._gradients or gradients_of(parameters_of(optimizer))
-        if passes.modules or not self._steps or not self._in_step.isdisjoint(self._before):
-            self._steps, self._in_step = self._steps + 1, set()
+        if passes.modules or not self.steps or not self._in_step.isdisjoint(self._before):
+            self.steps, self._in_step = self.steps + 1, set()
         self._in_step.update(self._before)
-        step = RankStep(self._steps - 1, site, scale=self._scale(gradients))
+        step = RankStep(self.steps - 1, site, scale=self._scale(gradients))
         step.batch, step.outputs, step.generators = passes.batch, passes.outputs, passes.generators
         names, held = self._names.parameters(), {}
         owner = self._optimizers.setdefault(optimizer, next(self._numbers))
@@ -306,4 +302,4 @@ class Recorder(Listener):
         for name, value in values.items():
             if (piece := piece_of(as_tensor(value))) is None:
                 raise ValueError(f"this rank has no values of {name}")
-            self._write(Tracked(name, self._steps, current_site(), piece))
+            self._write(Tracked(name, self.steps, current_site(), piece))

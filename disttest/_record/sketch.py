@@ -6,12 +6,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy
 import torch
 
-Array = numpy.ndarray[Any, Any]
+from disttest._platform.shards import Array
 
 WHOLE = -1
 MOST_KEPT_WHOLE = 4096

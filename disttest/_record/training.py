@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy
 
-from disttest._platform.shards import Place
+from disttest._platform.shards import Array, Place
 from disttest._record.entries import Buffer, Output, Piece, RankStep
 from disttest._record.matching import Match, Parameter, match, module_paths, paths_to
 from disttest._record.record import Record
-from disttest._record.sketch import Array, Sketch
+from disttest._record.sketch import Sketch
 
 _ByRank = dict[int, dict[str, Sketch]]
 
