@@ -16,6 +16,7 @@ VARIABLES = {
     "TORCHDYNAMO_DISABLE": "1",  # Compiled code would hide what is computed from received values.
     "TORCH_DIST_INIT_BARRIER": "0",
 }
+_ON_GLOO = "Run this test on gloo"
 
 
 @frozen
@@ -75,24 +76,38 @@ class Trace:
 
 
 class Limitation(enum.Enum):
-    """Something that a rank would need from its peers, and cannot have in a dry run."""
+    """What a rank cannot have without peers. The value completes "it ...", and gives the remedy."""
 
-    VALUE = enum.auto()
-    OBJECT = enum.auto()
-    STORE = enum.auto()
-    FILE = enum.auto()
-    FAULT = enum.auto()
-    ERROR = enum.auto()
-    """One that the test expects, and that a real backend might raise."""
-    PIPELINE_SHAPES = enum.auto()
-    TIMING = enum.auto()
-    """To know whether a call is over by some time."""
-    SAME_AS_ROOT = enum.auto()
-    """DDP's bookkeeping from the root, which is not the same as its own."""
-    UNCHECKED_MISMATCH = enum.auto()
-    """The backend's answer to calls that disagree."""
-    SAME_RANKS = enum.auto()
-    """A default group that numbers the ranks as the launcher does."""
+    VALUE = (
+        "needs a received value",
+        f'{_ON_GLOO}, or put that line under `if world.backend != "dry_run"`',
+    )
+    OBJECT = "needs a received object", f"{_ON_GLOO}, or have each rank compute the object"
+    STORE = "needs what another rank puts in a store, or serves on a port", _ON_GLOO
+    FILE = (
+        "needs a file that another rank may write",
+        f"{_ON_GLOO}; for a rank's own files, use pytest's tmp_path",
+    )
+    FAULT = "injects a fault, which takes peers that are alive", _ON_GLOO
+    ERROR = "expects an error that may be a real backend's to raise", _ON_GLOO
+    PIPELINE_SHAPES = (
+        "needs the shapes that its neighbours would send",
+        "Give each PipelineStage its input_args and output_args",
+    )
+    TIMING = (
+        "waits for a call that is never matched in time, but may go on without it: it polls, has "
+        "a short timeout, or has another thread that makes calls",
+        _ON_GLOO,
+    )
+    SAME_AS_ROOT = "needs the root's order of DDP's buckets, which is not its own", _ON_GLOO
+    UNCHECKED_MISMATCH = (
+        "needs the backend's answer to calls that disagree",
+        f"{_ON_GLOO}, or leave out check_collectives=False",
+    )
+    SAME_RANKS = (
+        "makes a default group with other ranks than the launcher's",
+        "Take the rank and the size from RANK and WORLD_SIZE",
+    )
 
 
 @frozen

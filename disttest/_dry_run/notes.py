@@ -10,52 +10,13 @@ from disttest._dry_run.messages import Limitation, Undecided
 from disttest._evidence import wording
 from disttest._trace.matching import IssuedCall
 
-_ON_GLOO = "Run this test on gloo"
-_LIMITATIONS = {
-    Limitation.VALUE: (
-        "needs a received value",
-        f'{_ON_GLOO}, or put that line under `if world.backend != "dry_run"`',
-    ),
-    Limitation.OBJECT: (
-        "needs a received object",
-        f"{_ON_GLOO}, or have each rank compute the object",
-    ),
-    Limitation.STORE: ("needs what another rank puts in a store, or serves on a port", _ON_GLOO),
-    Limitation.FILE: (
-        "needs a file that another rank may write",
-        f"{_ON_GLOO}; for a rank's own files, use pytest's tmp_path",
-    ),
-    Limitation.FAULT: ("injects a fault, which takes peers that are alive", _ON_GLOO),
-    Limitation.ERROR: ("expects an error that may be a real backend's to raise", _ON_GLOO),
-    Limitation.PIPELINE_SHAPES: (
-        "needs the shapes that its neighbours would send",
-        "Give each PipelineStage its input_args and output_args",
-    ),
-    Limitation.TIMING: (
-        "waits for a call that is never matched in time, but may go on without it: it polls, has "
-        "a short timeout, or has another thread that makes calls",
-        _ON_GLOO,
-    ),
-    Limitation.SAME_AS_ROOT: (
-        "needs the root's order of DDP's buckets, which is not its own",
-        _ON_GLOO,
-    ),
-    Limitation.UNCHECKED_MISMATCH: (
-        "needs the backend's answer to calls that disagree",
-        f"{_ON_GLOO}, or leave out check_collectives=False",
-    ),
-    Limitation.SAME_RANKS: (
-        "makes a default group with other ranks than the launcher's",
-        "Take the rank and the size from RANK and WORLD_SIZE",
-    ),
-}
 _FAMILIAR_NAMES = {"_local_scalar_dense": "item", "is_nonzero": "bool"}
 
 
 def undecided(ranks_by_cause: Mapping[Undecided, Sequence[int]], is_whole: bool) -> str:
     """Why the test has no verdict. The ranks are named only for the place: none is at fault."""
     first, ranks = max(ranks_by_cause.items(), key=lambda entry: len(entry[1]))
-    need, remedy = _LIMITATIONS[first.limitation]
+    need, remedy = first.limitation.value
     where = f"on {wording.ranks(ranks)}{wording.at(first.site)}"
     so_far = " Up to there no call was at fault." if is_whole else ""
     return f"dry_run cannot judge this test: {where}, it {need}{_detail(first)}.{so_far} {remedy}"
