@@ -17,7 +17,7 @@ from disttest._dry_run.rank_run import RankRun
 from disttest._dry_run.schedules import Schedules
 from disttest._evidence.records import Halt, Interrupted, RankRecord, Rules
 from disttest._protocol import commands, events
-from disttest._trace.matching import IssuedCall
+from disttest._trace.matching import IssuedCall, Matching
 
 # More would only make the report later: each takes the time to render its traceback.
 _MOST_FAILED_RANKS = 16
@@ -87,7 +87,9 @@ class Results:
         """Calls `check` now and then, which may raise."""
         records, undecided, rules = self._records, self._undecided, self._rules
         if self._lacking or self.halt or self.ranks_run < len(records):
-            verdict = verdicts.judge_unfinished(records, undecided, rules, self.halt)
+            verdict = verdicts.judge_matched(
+                records, undecided, Matching(len(records)), rules, self.halt
+            )
         else:
             verdict, self.chosen = verdicts.judge_replayed(
                 records, undecided, self._cuts, self._schedules, rules, check

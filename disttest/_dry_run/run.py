@@ -71,6 +71,7 @@ class DryRun:
         case_timeout: float,
     ) -> None:
         self._pool = pool
+        self._clock = pool.context.clock
         self._item = item
         self._spec = spec
         self._folder = pool.new_path("dry-run")
@@ -109,9 +110,6 @@ class DryRun:
         self._pool.zygotes.note_imports_of([])  # Later ranks tell of imports only in the log.
         notes = words.notes(verdict, results.chosen, results.outputs_left_out)
         return DryResult(verdict, results.reached_test, notes)
-
-    def _clock(self) -> float:
-        return self._pool.context.clock()
 
     @contextlib.contextmanager
     def _servers(self) -> Iterator[None]:

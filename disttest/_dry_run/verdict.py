@@ -24,16 +24,6 @@ _MAY_YET_CALL = events.Finished(other_threads=True)
 _MAY_END_IN_AN_ERROR = (Limitation.TIMING, Limitation.ERROR)
 
 
-def judge_unfinished(
-    records: Sequence[RankRecord],
-    undecided: Mapping[int, Undecided],
-    rules: Rules,
-    halt: Halt | None,
-) -> Verdict:
-    """For a run that was given up before every rank had had its turn."""
-    return _judge(records, undecided, Matching(len(records)), rules, halt)
-
-
 def judge_replayed(
     records: Sequence[RankRecord],
     undecided: Mapping[int, Undecided],
@@ -78,16 +68,17 @@ def judge_replayed(
     progress = map(new_groups.RankProgress, itertools.count(), schedules.by_rank, replay.positions)
     matching = replay.matching(filter(None, [new_groups.first_fault(list(progress), has_ended)]))
     halt = Deadlocked() if hard.keys() - explained else None
-    return _judge(records, undecided, matching, rules, halt), replay.chosen
+    return judge_matched(records, undecided, matching, rules, halt), replay.chosen
 
 
-def _judge(
+def judge_matched(
     records: Sequence[RankRecord],
     undecided: Mapping[int, Undecided],
     matching: Matching,
     rules: Rules,
     halt: Halt | None,
 ) -> Verdict:
+    """`matching` is empty for a run that was given up before every rank had had its turn."""
     for record in records if undecided else ():
         record.is_undecided |= record.rank in undecided or record.skipped is not None
         record.skipped = None

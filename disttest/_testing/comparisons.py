@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -73,7 +74,7 @@ def check_state_dict_equal(
     def check(a: torch.Tensor, b: torch.Tensor, where: str) -> None:
         if ignore_dtype:
             a = a.to(b.dtype)
-        _assert_close_at(where, a, b, rtol=1e-3, atol=1e-3, check_device=not ignore_device)
+        _assert_close_at(a, b, where, rtol=1e-3, atol=1e-3, check_device=not ignore_device)
 
     _walk(d1, d2, "", (), check)
 
@@ -89,14 +90,11 @@ def assert_hf_output_close(
     """Two model outputs agree, but for the values of `ignore_keys` at any depth."""
     if isinstance(ignore_keys, str):
         raise TypeError(f"ignore_keys must be a list of keys, such as [{ignore_keys!r}]")
-
-    def check(a: torch.Tensor, b: torch.Tensor, where: str) -> None:
-        _assert_close_at(where, a, b, rtol=rtol, atol=atol)
-
+    check = functools.partial(_assert_close_at, rtol=rtol, atol=atol)
     _walk(out1, out2, track_name, ignore_keys or (), check)
 
 
-def _assert_close_at(where: str, a: torch.Tensor, b: torch.Tensor, **options: Any) -> None:
+def _assert_close_at(a: torch.Tensor, b: torch.Tensor, where: str, **options: Any) -> None:
     assert_close(a, b, msg=lambda standard: f"{where}: {standard}", **options)
 
 

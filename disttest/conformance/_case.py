@@ -85,13 +85,10 @@ class ConformanceCase(DistTestCase):
         if self.world.device.type != "cuda":
             self.skipTest(f"needs GPU tensors, and {self.world.backend} runs with CPU tensors")
 
-    def file_store(self, name: str) -> dist.FileStore:
-        return dist.FileStore(str(self.world.tmp_path / name), self.world.size)
-
     def side_store(self, name: str) -> dist.Store:
         """A store of this test's own. Nodes may share no folder, so they use the launcher's."""
         if self.world.nodes == 1:
-            return self.file_store(name)
+            return dist.FileStore(str(self.world.tmp_path / name), self.world.size)
         held = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         return dist.PrefixStore(f"{self.id()} {name}", held)
 

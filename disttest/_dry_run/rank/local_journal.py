@@ -63,8 +63,7 @@ class LocalJournal(Journal):
     def note_new_group(self, listed: tuple[int, ...], world: int, caller: FrameType | None) -> None:
         """A large mesh has thousands, and the same on every rank, so they are kept apart."""
         if (key := tuple(frames.chain_key(caller))) not in self._new_group_lines:
-            places = list(frames.places_of(caller))
-            chain = frames.chain(places)
+            chain = frames.chain(frames.places_of(caller))
             site = frames.site_in(chain)
             codes = [each.f_code for each in frames.outward(caller)]  # The key holds their ids.
             call = Call("new_group", Family.NEW_GROUP, None, site, chain=chain)
