@@ -26,7 +26,6 @@ class ForkClient:
         self.settings = settings
         self.is_ready = False
         self.has_ended = False
-        self._zygote = zygote
         self._log = order.files.log
         self._rank: LoneRank | None = None
         order.files.folder.mkdir(parents=True)

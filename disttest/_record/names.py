@@ -19,7 +19,7 @@ class Names:
         self._models = 0
         self._shapes: dict[str, list[torch.Size]] = {}
 
-    def note_child(self, parent: Module, name: str, child: Module | None) -> None:
+    def note_child(self, parent: Module, child: Module | None) -> None:
         """A model itself may never be called, as under Lightning."""
         self._parents.setdefault(id(child), []).append(weakref.ref(parent))
 

@@ -176,7 +176,7 @@ class Recorder(Listener):
 
     def _note_child(self, parent: torch.nn.Module, name: str, child: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._names.note_child(parent, name, child)
+            self._names.note_child(parent, child)
             if name == COMPILED:  # Only now, since pytest sets its filters as the test starts.
                 warnings.filterwarnings("ignore", _OF_GLOBAL_HOOKS)
 
