@@ -17,7 +17,7 @@ from disttest._record.perturbation import Perturbation
 from disttest._record.record import Record
 from disttest._record.recorder import REPORT_IT, Request
 from disttest._record.round_off import RoundOff
-from disttest._record.runs import Run, Runs, Stopped, Unjudged
+from disttest._record.runs import Run, Runs, Unjudged
 from disttest._record.training import Training
 
 SUBJECT = "that the ranks train as one does"
@@ -110,10 +110,7 @@ def _require_more_than_precision(training: Training, reference: Training, runs: 
 
 
 def _run(runs: Runs, perturbation: Perturbation | None = None) -> Run:
-    run = runs.run(1, dataclasses.replace(REQUEST, perturbation=perturbation))
-    if run.verdict.stopper:
-        raise Stopped(run.verdict)
-    return run
+    return runs.run(1, dataclasses.replace(REQUEST, perturbation=perturbation))
 
 
 def _reference(runs: Runs, is_needed: bool) -> Training:

@@ -82,7 +82,7 @@ class Runs:
         tmp_path: Path | None = None,
         contexts: Sequence[TestContext] = (),
     ) -> Run:
-        """A `tmp_path` that is given is left as the test leaves it."""
+        """A `tmp_path` that is given is left as the test leaves it. Raises Stopped."""
         request, folder = self.placed(request), tmp_path or self._pool.new_test_folder()
         self._pool.is_quiet = True
         try:
@@ -91,4 +91,7 @@ class Runs:
             self._pool.is_quiet = False
         if tmp_path is None:
             self._pool.remove_test_folder(folder)
-        return Run(verdict, self.take(request, size))
+        record = self.take(request, size)
+        if verdict.stopper:
+            raise Stopped(verdict)
+        return Run(verdict, record)

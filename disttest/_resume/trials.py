@@ -15,7 +15,7 @@ from disttest._gang.pool import Pool
 from disttest._protocol.commands import TestContext
 from disttest._record.perturbation import Perturbation
 from disttest._record.recorder import Request
-from disttest._record.runs import Run, Runs, Stopped
+from disttest._record.runs import Run, Runs
 from disttest._resume.changes import Store
 from disttest._resume.contexts import KeepChanges, KeepTensors
 from disttest._resume.folders import FolderState
@@ -75,8 +75,6 @@ class Trials:
     ) -> tuple[Run, Recorded]:
         request = dataclasses.replace(self._request, perturbation=perturbation)
         run = self._runs(state).run(size, request, self.folder, [self._tensors])
-        if run.verdict.stopper:
-            raise Stopped(run.verdict)
         return run, self._tensors.take(run.record)
 
     def _runs(self, state: FolderState) -> Runs:
