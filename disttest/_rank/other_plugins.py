@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import functools
 import inspect
-import os
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
 
 from disttest._protocol import commands
 from disttest._rank.outcomes import SKIPS, Outcomes
+from disttest._testing import source_tree
 
 __tracebackhide__ = True
 
@@ -46,7 +44,7 @@ class _Syrupy:
         snapshots = vars(item.config)["_syrupy"]
         if any(snapshots._queued_snapshot_writes.values()):
             # Now, since the rank may be killed later; and in turn, since each rewrites the file.
-            with _locked(item.path.parent):
+            with source_tree.locked(item.path):
                 snapshots.flush_snapshot_write_queue()
         return result
 
@@ -129,13 +127,3 @@ def _shown(arguments: dict[str, Any]) -> str:
     return ", ".join(
         f"{name}={repr(value)[:_LONGEST_EXAMPLE]}" for name, value in arguments.items()
     )
-
-
-@contextlib.contextmanager
-def _locked(folder: os.PathLike[str]) -> Iterator[None]:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(fd)
