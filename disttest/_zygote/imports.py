@@ -10,7 +10,7 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -93,26 +93,15 @@ def _modules_of_frames_by_name() -> Iterator[None]:
         vars(inspect)["getmodule"] = original
 
 
-@contextlib.contextmanager
-def cuda_reported(tell: Callable[[str], None]) -> Iterator[None]:
-    """CUDA does not start inside. Unless `tell` ends the process, the caller gets an error."""
-    from disttest._torch import cuda
-
-    def stop() -> BaseException:
-        tell("starts CUDA")
-        return _StartsCuda()
-
-    with cuda.forbidden(stop):
-        yield
-
-
 def preload(modules: Iterable[str]) -> None:
     for name in modules:
+        from disttest._torch import cuda  # Most runs preload nothing, and are spared it.
+
         state, reads = ProcessState(), _RankVariablesRead()
         try:
             with (
                 without_collections(),
-                cuda_reported(lambda _: None),
+                cuda.forbidden(_StartsCuda),
                 variables.reads_reported(reads.read),
             ):
                 importlib.import_module(name)

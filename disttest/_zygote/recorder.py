@@ -20,8 +20,7 @@ from disttest._platform.imports import lookup, variables
 from disttest._platform.imports.hazards import ProcessState
 from disttest._platform.imports.inherited import INHERITED, HeldImport
 from disttest._protocol.imports import LibraryImport
-from disttest._torch import groups
-from disttest._zygote import imports
+from disttest._torch import cuda, groups
 
 
 class ImportRecorder:
@@ -108,7 +107,7 @@ class ImportRecorder:
                 refuse_unless_torchs(f"reads {name}")
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(imports.cuda_reported(self._refuse))
+            stack.enter_context(cuda.forbidden(lambda: self._refuse("starts CUDA")))
             stack.enter_context(mock.patch.object(tempfile, "mkdtemp", guard_folder))
             if self._is_shared:
                 stack.enter_context(variables.reads_reported(guard_variable))
