@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import pytest
 
-from disttest._platform import ownership, reachable_names
+from disttest._platform import reachable_names
 from disttest._platform.imports import lookup
 from disttest._protocol.imports import LibraryImport
 
@@ -43,9 +43,5 @@ def lazy_imports(items: Iterable[pytest.Item]) -> tuple[str, ...]:
 def libraries_in(items: Iterable[pytest.Item]) -> list[LibraryImport]:
     """Those that the tests' files have imported from, where no ImportRelay has seen it happen."""
     modules = filter(None, {getattr(item, "module", None): None for item in items})
-    files = {name: lookup.file_of(sys.modules.get(name)) for name in lookup.imported_from(modules)}
-    return [
-        LibraryImport(name)
-        for name, file in files.items()
-        if file and ownership.owner_of(file) is ownership.Owner.LIBRARY
-    ]
+    names = lookup.imported_from(modules)
+    return [LibraryImport(name) for name in names if lookup.is_loaded_library(name)]

@@ -55,7 +55,7 @@ class ImportRecorder:
         for name in sorted(sys.modules.keys() - before):
             if name in refused:
                 self._refuse(f"imports {name}, which {refused[name]}")
-            if (file := lookup.file_of(sys.modules[name])) and ownership.is_user(file):
+            if lookup.owner_of_module(sys.modules[name]) is ownership.Owner.USER:
                 self._refuse(f"imports your module {name}")
         if hazard := state.hazard():
             self._refuse(hazard)
@@ -66,13 +66,8 @@ class ImportRecorder:
     def finished_parts(self) -> list[str]:
         """During the import: the modules of other libraries that it has loaded so far."""
         busy = set(_running_packages())
-        files = {name: lookup.file_of(sys.modules.get(name)) for name in self._searched if busy}
-        return [
-            name
-            for name, file in files.items()
-            if file and ownership.owner_of(file) is ownership.Owner.LIBRARY
-            if lookup.package_of(name) not in busy
-        ]
+        loaded = filter(lookup.is_loaded_library, dict.fromkeys(self._searched))
+        return [name for name in loaded if lookup.package_of(name) not in busy] if busy else []
 
     def find_spec(self, name: str, *_: object) -> None:
         self._searched.append(name)

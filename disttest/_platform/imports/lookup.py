@@ -45,6 +45,14 @@ def owner_of_spec(spec: ModuleSpec) -> Owner | None:
     return owner_of(spec.origin) if spec.origin and spec.has_location else None
 
 
+def owner_of_module(module: object) -> Owner | None:
+    return owner_of(file) if (file := file_of(module)) else None
+
+
+def is_loaded_library(name: str) -> bool:
+    return owner_of_module(sys.modules.get(name)) is Owner.LIBRARY
+
+
 def stand_ins() -> frozenset[str]:
     """The top-level names in sys.modules that stand for a mock, or for a module of the user's."""
     modules = list(sys.modules.items())
@@ -52,8 +60,8 @@ def stand_ins() -> frozenset[str]:
 
 
 def _is_stand_in(module: object) -> bool:
-    if file := file_of(module):
-        return owner_of(file) is Owner.USER
+    if owner := owner_of_module(module):
+        return owner is Owner.USER
     return not isinstance(getattr(module, "__dict__", {}).get("__spec__"), ModuleSpec)
 
 

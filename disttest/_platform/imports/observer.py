@@ -43,7 +43,7 @@ class ImportObserver:
         self.total_seconds = 0.0
         self._on_begin = on_begin
         self._on_end = on_end
-        self._variables = dict(os.environ)
+        self._variables: dict[str, str | None] = dict(os.environ)
         self._running: list[_Running] = []
         self._thread = threading.get_ident()
         self._spec_class = _spec_class(self._begin, self._end)
@@ -88,11 +88,7 @@ class ImportObserver:
         else:
             self.total_seconds += seconds
         if ended.variables is not None:  # What a library sets, it will set again.
-            for name, value in changes(ended.variables, os.environ).items():
-                if value is None:
-                    self._variables.pop(name, None)
-                else:
-                    self._variables[name] = value
+            self._variables |= changes(ended.variables, os.environ)
         if ended.order is not None:
             self._on_end(ended.order)
 

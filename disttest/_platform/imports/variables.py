@@ -27,7 +27,7 @@ def without_harness(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in variables.items() if not _OF_HARNESS.fullmatch(name)}
 
 
-def changes(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str | None]:
+def changes(before: Mapping[str, str | None], after: Mapping[str, str]) -> dict[str, str | None]:
     """None stands for a variable that has been removed."""
     names = {*before, *after}
     return {name: after.get(name) for name in names if before.get(name) != after.get(name)}
