@@ -1,11 +1,11 @@
-"""Waits on file descriptors, and writes through them."""
+"""Waits on file descriptors, moves them, and writes through them."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import select
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 
@@ -16,6 +16,14 @@ def readable(fds: Iterable[int | None], seconds: float | None) -> set[int]:
         if fd is not None:
             waiter.register(fd, select.POLLIN)
     return {fd for fd, _ in waiter.poll(None if seconds is None else seconds * 1000)}
+
+
+def move(sources: Mapping[int, int]) -> None:
+    """Makes each key a copy of its value, and closes the values."""
+    for target, source in sources.items():
+        os.dup2(source, target)
+    for source in set(sources.values()):
+        os.close(source)
 
 
 def append_if_possible(path: Path, data: bytes) -> None:

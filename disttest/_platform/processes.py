@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Collection, Iterable, Iterator
 
-from disttest._platform import process_table
+from disttest._platform import descriptors, process_table
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 UNKNOWN_SIGNAL = -signal.NSIG
@@ -34,15 +34,19 @@ def die_with(parent: int, number: int = signal.SIGKILL) -> None:
         os._exit(1)
 
 
+def name_this_thread(name: bytes) -> None:
+    libc.prctl(_PR_SET_NAME, name, 0, 0, 0)
+
+
 @contextlib.contextmanager
 def named_as_holder() -> Iterator[None]:
     """Names this process so that `process_table` knows it. A child leaves the block at once."""
     libc.prctl(_PR_GET_NAME, before := ctypes.create_string_buffer(16), 0, 0, 0)
-    libc.prctl(_PR_SET_NAME, process_table.HOLDER_NAME.encode(), 0, 0, 0)
+    name_this_thread(process_table.HOLDER_NAME.encode())
     try:
         yield
     finally:
-        libc.prctl(_PR_SET_NAME, before, 0, 0, 0)
+        name_this_thread(before.value)
 
 
 def flush_output() -> None:
@@ -57,16 +61,12 @@ def silenced() -> Iterator[None]:
     """Discards what this process writes to stdout and stderr."""
     flush_output()
     saved = {fd: os.dup(fd) for fd in (1, 2)}
-    with open(os.devnull, "wb") as nothing:
-        for fd in saved:
-            os.dup2(nothing.fileno(), fd)
+    descriptors.move(dict.fromkeys(saved, os.open(os.devnull, os.O_WRONLY)))
     try:
         yield
     finally:
         flush_output()
-        for fd, copy in saved.items():
-            os.dup2(copy, fd)
-            os.close(copy)
+        descriptors.move(saved)
 
 
 def describe_exit(code: int) -> str:

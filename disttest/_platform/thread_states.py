@@ -6,19 +6,12 @@ import contextlib
 from posix import O_RDONLY, close, getpid, listdir, open, read  # Not os's, which a test may mock.
 from time import monotonic, sleep
 
-from disttest._platform import processes
-
 MONITOR_NAME = b"disttest-probe"
 # These keep a tensor, or stay inside torch, for a moment after the program has moved on.
 _LATE_THREADS = (b"pt_gloo", b"gloo", MONITOR_NAME)
 _PATIENCE = 1.0
-_SET_NAME = 15
 _TASKS = "/proc/self/task"
 _PAUSE = 1e-4
-
-
-def name_this_thread(name: bytes) -> None:
-    processes.libc.prctl(_SET_NAME, name, 0, 0, 0)
 
 
 def wait_for_late_threads() -> None:

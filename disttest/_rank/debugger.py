@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from disttest._platform import processes, pytest_private
+from disttest._platform import descriptors, processes, pytest_private
 from disttest._protocol import commands, events
 from disttest._rank.link import Link
 
@@ -59,8 +59,8 @@ class Debugger:
         self._link.send(events.WantsTerminal())
         self._link.expect(commands.GrantTerminal)
         keyboard, screen = self._link.take_fds(2)
-        saved, stdin = [os.dup(fd) for fd in range(3)], sys.stdin
-        _install((keyboard, screen, os.dup(screen)))
+        saved, stdin = {fd: os.dup(fd) for fd in range(3)}, sys.stdin
+        descriptors.move({0: keyboard, 1: screen, 2: screen})
         if not os.isatty(0):
             sys.stdin = _SharedInput()
         self._has_terminal = True
@@ -70,11 +70,5 @@ class Debugger:
             self._has_terminal = False
             processes.flush_output()
             sys.stdin = stdin
-            _install(saved)
+            descriptors.move(saved)
             self._link.send(events.ReleasedTerminal())
-
-
-def _install(standard_fds: Any) -> None:
-    for target, source in enumerate(standard_fds):
-        os.dup2(source, target)
-        os.close(source)

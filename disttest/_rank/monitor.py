@@ -14,7 +14,7 @@ from types import FrameType
 
 from disttest._observer import interceptors
 from disttest._observer.observer import Observer
-from disttest._platform import frames, thread_states
+from disttest._platform import frames, processes, thread_states
 from disttest._protocol import commands, events
 from disttest._protocol.channel import Channel
 from disttest._protocol.events import Activity, ThreadView
@@ -74,7 +74,7 @@ class Monitor:
 
     def _answer(self, probe: Channel) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        thread_states.name_this_thread(thread_states.MONITOR_NAME)
+        processes.name_this_thread(thread_states.MONITOR_NAME)
         while (command := probe.receive()) is not None:
             if not isinstance(command, commands.Probe):
                 self._obey(command)

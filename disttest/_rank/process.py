@@ -11,7 +11,7 @@ import sys
 from typing import NoReturn
 
 from disttest._config import environment
-from disttest._platform import processes
+from disttest._platform import descriptors, processes
 from disttest._platform.imports.inherited import INHERITED
 from disttest._protocol import commands
 from disttest._rank import ending
@@ -73,11 +73,7 @@ def _schedule_as_batch() -> None:
 
 def _redirect_output(files: commands.RankFiles) -> None:
     log = os.open(files.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    nothing = os.open(os.devnull, os.O_RDONLY)
-    for source, target in ((nothing, 0), (log, 1), (log, 2)):
-        os.dup2(source, target)
-    os.close(log)
-    os.close(nothing)
+    descriptors.move({0: os.open(os.devnull, os.O_RDONLY), 1: log, 2: log})
     # Whatever is still in a buffer when a rank dies is lost.
     sys.stdout, sys.stderr = (
         open(fd, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
