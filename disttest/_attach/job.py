@@ -48,7 +48,7 @@ class Job:
         self.members: dict[int, AttachedMember] = {}
         self._rules = rules
         self._notify = notify
-        self._box = box
+        self.box = box
         self.idle: set[int] = set()
         """The ids of the members that were last seen to wait for a Pool's task."""
         self._history = CallHistory(first.size, _checks.notable)
@@ -172,7 +172,7 @@ class Job:
             return reply
         self.idle.add(pid)
         busy = {each.pid for each in self.members.values() if each.is_alive} - self.idle
-        for wait in self._box.pool_waits():
+        for wait in self.box.pool_waits():
             is_lasting = pid in wait.workers and wait.timeout >= events.SHORT_TIMEOUT
             if is_lasting and wait.open_tasks <= len(busy & wait.workers):
                 return reply

@@ -32,7 +32,7 @@ class Jobs:
 
     def __init__(self, listener: mailbox.Listener, notify: Notify) -> None:
         self.mailbox, self._listener = listener
-        self.results = Results(self.mailbox)
+        self.results = Results()
         self.running: list[Job] = []
         self._settings = self.mailbox.read_settings()
         self._last_reading, self._now = monotonic(), 0.0
@@ -54,7 +54,7 @@ class Jobs:
 
     def begin(self, rules: Rules) -> None:
         """The jobs that start from now on are watched by these rules."""
-        self.results = Results(self.mailbox)
+        self.results = Results()
         self._rules = Rules(
             "the job",
             rules.timeout,

@@ -34,7 +34,6 @@ class _Failure:
 
     job: Job
     verdict: Verdict
-    box: mailbox.Mailbox
     is_halted: bool
     is_restarted: bool = False
 
@@ -63,7 +62,7 @@ class _Failure:
     def has_unread_exit_code(self) -> bool:
         """One that is read stands for all, since a launcher stops at the first failure."""
         members = self.job.members.values()
-        is_read = (self.box.was_exit_code_read(member.pid) for member in members)
+        is_read = (self.job.box.was_exit_code_read(member.pid) for member in members)
         return any(member.has_exit_code for member in members) and not any(is_read)
 
     @property
@@ -74,8 +73,7 @@ class _Failure:
 class Results:
     """The verdicts on the jobs of one step."""
 
-    def __init__(self, box: mailbox.Mailbox) -> None:
-        self._box = box
+    def __init__(self) -> None:
         self.sizes: collections.Counter[int] = collections.Counter()
         """How many jobs of each size have started."""
         self.unchecked: list[Finding] = []
@@ -107,11 +105,11 @@ class Results:
         self._allowed |= {(each.site, each.kind): each for each in verdict.allowed}
         if not verdict.failed:
             if caught := caught_mismatch(verdict):
-                self._caught = _Failure(job, caught, self._box, is_halted)
+                self._caught = _Failure(job, caught, is_halted)
             if exited := job.failed_exit(verdict):
-                self._exited = _Failure(job, exited, self._box, is_halted)
+                self._exited = _Failure(job, exited, is_halted)
             return
-        failure = _Failure(job, verdict, self._box, is_halted)
+        failure = _Failure(job, verdict, is_halted)
         # An earlier verdict is that of an interruption. It stays if this failure came of it.
         is_news = failure.is_finding or failure.unchecked or failure.is_unhandled
         if job not in self._failures or (is_news and verdict.causes[0].kind != "KeyboardInterrupt"):

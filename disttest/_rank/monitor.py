@@ -20,7 +20,6 @@ from disttest._protocol.channel import Channel
 from disttest._protocol.events import Activity, ThreadView
 from disttest._rank import exceptions, threads
 from disttest._torch import groups, source_files
-from disttest._trace.journal import Journal
 
 _RPC = ThreadView(name="RPC agent")
 
@@ -29,16 +28,12 @@ class Monitor:
     """The rank's end of the probe channel."""
 
     def __init__(
-        self,
-        observer: Observer,
-        journal: Journal,
-        send: Callable[[object], None],
-        obey: Callable[[object], None],
+        self, observer: Observer, send: Callable[[object], None], obey: Callable[[object], None]
     ) -> None:
         """`obey` takes each command that is no probe."""
         self.in_step = False
         self._observer = observer
-        self._journal = journal
+        self._journal = observer.journal
         self._send = send
         self._obey = obey
         self._main = threading.main_thread().ident or 0

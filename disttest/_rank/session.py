@@ -89,15 +89,14 @@ class RankSession:
         else:
             os.close(startup.journal_fd)
             self.observer = self._peers.observer()
-        self._journal = journal = self.observer.journal
         debugger = Debugger(link, order.rank)
         self._injector = Injector(rank, link.send, self._save_coverage)
         self._seeds = Seeds(order.seed, rank, link.send)
         self._seeds.apply(order.seed_per_rank)
         self._files_that_drew: set[Path] = set()
         cancellation = Cancellation(link.send)
-        self._monitor = Monitor(self.observer, journal, self._send_after_draws, cancellation.obey)
-        self._outcomes = Outcomes(config, link, journal, debugger, self._seeds.report)
+        self._monitor = Monitor(self.observer, self._send_after_draws, cancellation.obey)
+        self._outcomes = Outcomes(config, link, self.observer.journal, debugger, self._seeds.report)
         self._ending = Ending(self._outcomes.raised_at_the_end)
         self._leftovers = Leftovers(self._monitor.other_stacks)
         self._collection = collection or LazyCollection(

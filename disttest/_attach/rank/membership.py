@@ -81,7 +81,7 @@ class Membership:
         observer.tell_blind_spots(lambda spot: self.send(mailbox.Unseen(spot)))
         if ray_workers.is_worker():
             observer.on_training(lambda: self.send(mailbox.Unreported(ray_workers.UNREPORTED)))
-        self._monitor = Monitor(observer, self._journal, self._answer, self._obey)
+        self._monitor = Monitor(observer, self._answer, self._obey)
         self._monitor.start(self._channels[1], True)
 
     def leave(self, lives_on: bool = False, exiting: mailbox.Exiting | None = None) -> None:
