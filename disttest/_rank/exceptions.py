@@ -34,7 +34,8 @@ def is_communication(path: str) -> bool:
 def origin_of(error: BaseException, depth: int = 0) -> Origin:
     """Words alone do not make a lost peer: a user's own error may speak of a broken pipe."""
     if isinstance(error, BaseExceptionGroup):  # Of several fixtures' teardown.
-        return min((origin_of(each) for each in error.exceptions), key=lambda each: each.value)
+        origins = (origin_of(each, depth + 1) for each in error.exceptions)
+        return min(origins, key=lambda each: each.value)
     speaks_of_loss = isinstance(error, RuntimeError) and bool(_LOST_PEER.search(text_of(error)))
     if _came_from_backend(error):
         return Origin.LOST_PEER if speaks_of_loss else Origin.BACKEND

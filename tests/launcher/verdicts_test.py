@@ -19,6 +19,7 @@ def run():
     [
         ("test_raises", "rank 1: KeyError", "weights"),
         ("test_raises_while_peers_sleep", "rank 2: AssertionError", "2 != 2"),
+        ("test_unwraps_a_group", "rank 1: ValueError", "no weights"),
         ("test_own_os_error", "rank 1: FileNotFoundError", "absent"),
         ("test_segfaults", "rank 2: ProcessFailure", "SIGSEGV"),
         ("test_sys_exit", "rank 1: SystemExit", "0"),

@@ -21,6 +21,15 @@ def test_raises(world):
     dist.barrier()
 
 
+def test_unwraps_a_group(world):
+    group = ExceptionGroup("tasks", [KeyError("weights")])
+    if world.rank == 1:
+        try:
+            raise group.exceptions[0] from group  # Each of the two now leads to the other.
+        except KeyError as error:
+            raise ValueError("no weights") from error  # here
+
+
 def test_own_os_error(world):
     if world.rank == 1:
         os.stat(world.tmp_path / "absent")  # here
