@@ -22,25 +22,24 @@ _MOST_BY_GROUP = 8
 
 
 class Status(enum.Enum):
-    """What the ranks of a row were found to do."""
+    """What the ranks of a row were found to do. The value is the words for reports."""
 
-    WAITING = enum.auto()
-    CALLED = enum.auto()
-    NO_SUCH_CALL = enum.auto()
-    RUNNING = enum.auto()
-    HOLDING_THE_GIL = enum.auto()
-    STOPPED = enum.auto()
-    FINISHED = enum.auto()
-    BYSTANDER = enum.auto()
+    WAITING = "waiting"
+    CALLED = "called"
+    NO_SUCH_CALL = "made no such call"
+    RUNNING = "running"
+    HOLDING_THE_GIL = "running, holding the GIL"
+    STOPPED = "stopped by a signal"
+    FINISHED = "finished"
+    BYSTANDER = "finished, not waited for"
     """It has finished, and no rank waits for it."""
-    UNDECIDED = enum.auto()
-    """A dry run cannot tell."""
-    SKIPPED = enum.auto()
-    FAILED = enum.auto()
-    DIED = enum.auto()
-    LOST = enum.auto()
-    KILLED_BY_TEST = enum.auto()
-    FROZEN_BY_TEST = enum.auto()
+    UNDECIDED = "beyond what a dry run can tell"
+    SKIPPED = "skipped"
+    FAILED = "failed"
+    DIED = "died"
+    LOST = "lost with its host"
+    KILLED_BY_TEST = "killed by the test"
+    FROZEN_BY_TEST = "frozen by the test"
 
 
 @frozen

@@ -6,34 +6,17 @@ import collections
 from collections.abc import Sequence
 
 from disttest._evidence import wording
-from disttest._evidence.rows import Row, Status
+from disttest._evidence.rows import Row
 from disttest._protocol.places import Node
 from disttest._trace.calls import Chain
 
 _MOST_PEERS = 4
 _MOST_ROWS = 32
-_WORDS = {
-    Status.WAITING: "waiting",
-    Status.CALLED: "called",
-    Status.NO_SUCH_CALL: "made no such call",
-    Status.RUNNING: "running",
-    Status.HOLDING_THE_GIL: "running, holding the GIL",
-    Status.STOPPED: "stopped by a signal",
-    Status.FINISHED: "finished",
-    Status.BYSTANDER: "finished, not waited for",
-    Status.UNDECIDED: "beyond what a dry run can tell",
-    Status.SKIPPED: "skipped",
-    Status.FAILED: "failed",
-    Status.DIED: "died",
-    Status.LOST: "lost with its host",
-    Status.KILLED_BY_TEST: "killed by the test",
-    Status.FROZEN_BY_TEST: "frozen by the test",
-}
 
 
 def phrase(row: Row, with_site: bool = True) -> str:
     """Completes a sentence that starts with the ranks."""
-    status = f"{_WORDS[row.status]} in {_operation(row)}" if row.call else _WORDS[row.status]
+    status = f"{row.status.value} in {_operation(row)}" if row.call else row.status.value
     handling = f" while handling {row.handling}" if row.handling else ""
     return f"{status}{wording.at(row.site) if with_site else ''}{handling}"
 
@@ -43,7 +26,7 @@ def render(rows: Sequence[Row], nodes: Sequence[Node] = ()) -> list[str]:
         (
             wording.ranks(row.ranks),
             wording.nodes(row.ranks, nodes),
-            _WORDS[row.status],
+            row.status.value,
             _operation(row),
             _groups(row),
             wording.tensors(row.call) if row.call else "",
