@@ -15,9 +15,11 @@ from disttest._trace.matching import MatchedCalls
 
 
 def _run(evidence: Evidence) -> Iterator[Finding]:
-    unexcused = (each for each in evidence.matching.incomplete if not _is_excused(each, evidence))
-    # One finding of each kind, since the user may have allowed one.
-    for has_returned, matched in _firsts(unexcused).items():
+    firsts: dict[bool, MatchedCalls] = {}  # One of each kind, since the user may have allowed one.
+    for matched in evidence.matching.incomplete:
+        if not _is_excused(matched, evidence):
+            firsts.setdefault(_has_returned(matched), matched)
+    for has_returned, matched in sorted(firsts.items()):
         present, absent = tuple(part.rank for part in matched.parts), wording.ranks(matched.absent)
         operation = wording.operation(matched.call)
         if has_returned:
@@ -34,13 +36,6 @@ def _run(evidence: Evidence) -> Iterator[Finding]:
             rows=evidence.rows_of(matched),
             matched=matched,
         )
-
-
-def _firsts(matches: Iterator[MatchedCalls]) -> dict[bool, MatchedCalls]:
-    firsts: dict[bool, MatchedCalls] = {}
-    for matched in matches:
-        firsts.setdefault(_has_returned(matched), matched)
-    return dict(sorted(firsts.items()))
 
 
 def _is_excused(matched: MatchedCalls, evidence: Evidence) -> bool:
