@@ -13,7 +13,7 @@ from disttest._observer.call_table import CallTable
 from disttest._observer.handles import Handles, Issued
 from disttest._observer.interceptors import Invocation, Proceed
 from disttest._torch import hooks
-from disttest._trace.journal import Entry, Journal
+from disttest._trace.journal import Entry
 
 __tracebackhide__ = True
 
@@ -21,10 +21,9 @@ __tracebackhide__ = True
 class Batches:
     """The wrappers of a group's two methods for that, and the interceptor between them."""
 
-    def __init__(self, call_table: CallTable, handles: Handles, journal: Journal) -> None:
+    def __init__(self, call_table: CallTable, handles: Handles) -> None:
         self._open = call_table.open_batches
         self._handles = handles
-        self._journal = journal
         self._last: dict[int, Issued] = {}
         self._end_code: CodeType | None = None
 
@@ -46,7 +45,7 @@ class Batches:
             result = original(group, *args, **kwargs)
             if self._handles.is_active:
                 self._open[threading.get_ident()] = group
-                self._journal.append(Entry.BATCH, 0)
+                self._handles.journal.append(Entry.BATCH, 0)
             return result
 
         return start

@@ -26,25 +26,25 @@ class GroupCreation:
         self.divert: Callable[[tuple[int, ...], int, FrameType | None], None] | None = None
         """Takes each list of ranks, the count of default groups and the caller, if it is set."""
         self._call_table = call_table
-        self._journal = handles.journal
+        self._handles = handles
         self._regrouping = Regrouping(call_table, handles, order)
         self._worlds = 0
 
-    def install(self, is_active: Callable[[], bool]) -> None:
+    def install(self) -> None:
         def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             def name_group(
                 ranks: Sequence[int], use_hashed_name: bool, *args: Any, **kwargs: Any
             ) -> Any:
                 if dist.group.WORLD is None:
                     self._worlds += 1  # The count starts again with each default group.
-                elif is_active() and not use_hashed_name:
+                elif self._handles.is_active and not use_hashed_name:
                     self._record(tuple(map(int, ranks)), sys._getframe().f_back)
                 return original(ranks, use_hashed_name, *args, **kwargs)
 
             return name_group
 
         hooks.GROUP_NAMING.wrap(wrap)
-        self._regrouping.install(lambda: is_active() and self.divert is None)
+        self._regrouping.install(lambda: self._handles.is_active and self.divert is None)
 
     def start_over(self) -> None:
         """For another job, whose members have had different numbers of default groups."""
@@ -62,8 +62,7 @@ class GroupCreation:
         if not members or (not listed and size != world_size):
             return None
         group = Group(name, members, "", is_default=not listed)
-        places = list(frames.places_of(frame))
-        chain = frames.chain(places)
+        chain = frames.chain(frames.places_of(frame))
         site = frames.site_in(chain)
         return Call(operation, Family.NEW_GROUP, group, site, timeout=timeout, chain=chain)
 
@@ -78,4 +77,4 @@ class GroupCreation:
                 f"{NEW_GROUP_QUEUE} {self._worlds}", self._call_table.members_of(world), ""
             )
             call = Call("new_group", Family.NEW_GROUP, queue, listed=ranks)
-            self._journal.append(Entry.ISSUED, self._call_table.enter(call, caller).number)
+            self._handles.journal.append(Entry.ISSUED, self._call_table.enter(call, caller).number)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import datetime
 import functools
 import threading
@@ -38,21 +37,14 @@ class _Callbacks(threading.local):
     """nccl_sim is waiting in a thread of its own, which tells the program nothing."""
 
 
-@dataclasses.dataclass
-class Listeners:
-    """What the rest of the observer is told of a call."""
-
-    on_complete: Callable[[int, Call], None] = lambda position, call: None
-    """The program knows that the call is over."""
-    after_wait: Callable[[Call], None] = lambda call: None
-    wrap_callback: Callable[[Sequence[Issued], Any], Any] = lambda calls, callback: callback
-
-
 class Handles:
     """The wrappers of all the ways to wait for a call, and the calls that none has waited for."""
 
     def __init__(self, journal: Journal) -> None:
-        self.listeners = Listeners()
+        self.on_complete: Callable[[int, Call], None] = lambda position, call: None
+        """Told when the program knows that the call is over."""
+        self.after_wait: Callable[[Call], None] = lambda call: None
+        self.wrap_callback: Callable[[Sequence[Issued], Any], Any] = lambda _, callback: callback
         self.callbacks = _Callbacks()
         self.is_active = True
         self.saw_error = False
@@ -147,11 +139,11 @@ class Handles:
         if issued.call.rules.is_ordered:
             self.journal.append(Entry.WAITED, issued.position)
         # Already now, since gloo copies some results within the wait.
-        self.listeners.on_complete(issued.position, issued.call)
+        self.on_complete(issued.position, issued.call)
 
     def _note_poll(self, issued: Issued) -> None:
         """The program has found the call to be over, without waiting."""
-        self.listeners.on_complete(issued.position, issued.call)
+        self.on_complete(issued.position, issued.call)
 
     def _note_callback(self, issued: Issued, following: object) -> None:
         """The program has given the call's future a callback, and may have got a new future."""
@@ -162,7 +154,7 @@ class Handles:
 
         def complete() -> None:
             self._left_to_torch.discard(issued.position)
-            self.listeners.on_complete(issued.position, issued.call)
+            self.on_complete(issued.position, issued.call)
 
         weakref.finalize(future, complete).atexit = False
         training.after_backward(complete)
@@ -214,7 +206,7 @@ class Handles:
                 self._note_error(calls or self._calls.get(handle, ()))
                 raise
             for issued in calls:
-                self.listeners.after_wait(issued.call)
+                self.after_wait(issued.call)
                 if issued.call.peer is None and issued.call.point_to_point:
                     self._note_sender(handle, issued)
             return result
@@ -294,7 +286,7 @@ class Handles:
                 return original(future, callback)
             # Without their futures, or one would keep itself alive through its callback.
             plain = [each._replace(future=None) for each in calls]
-            wrapped = self.listeners.wrap_callback(plain, callback)
+            wrapped = self.wrap_callback(plain, callback)
             following = original(future, functools.partial(self._run_callback, plain, wrapped))
             if following is not None:
                 self._calls[following] = self._derived(future)
@@ -307,7 +299,7 @@ class Handles:
     def _run_callback(self, calls: Sequence[Issued], callback: Any, done: object) -> Any:
         for issued in calls:
             if issued.position in self._left_to_torch:
-                self.listeners.on_complete(issued.position, issued.call)
+                self.on_complete(issued.position, issued.call)
         before = self.callbacks.running
         self.callbacks.running = (*before, *calls)
         try:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 import torch.distributed as dist
 
@@ -36,6 +36,8 @@ class Invocation:
 
 
 Proceed = Callable[[Invocation], Any]
+Interceptor = Callable[[Proceed, Invocation], Any]
+"""A link of the chain. It may act before and after it calls `proceed`, or raise instead."""
 
 
 @dataclasses.dataclass
@@ -47,12 +49,6 @@ class Listeners:
 
 
 listeners = Listeners()
-
-
-class Interceptor(Protocol):
-    """A link of the chain. It may act before and after it calls `proceed`, or raise instead."""
-
-    def __call__(self, proceed: Proceed, invocation: Invocation, /) -> Any: ...
 
 
 def chain(interceptors: Sequence[Interceptor]) -> Proceed:

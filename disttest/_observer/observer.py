@@ -68,7 +68,7 @@ class Observer:
         self.groups = GroupCreation(self.call_table, handles, order)
         file_log = FileLog(handles, send)
         self.stores = Stores(order.scratch, file_log)
-        self.batches = Batches(self.call_table, handles, self.journal)
+        self.batches = Batches(self.call_table, handles)
         self.device_waits = DeviceWaits()
         self.aborted: set[str] = set()
         self.has_ended_a_group = False
@@ -130,9 +130,8 @@ class Observer:
         for row in (*hooks.ABORTS, hooks.NCCL_ABORT):
             row.wrap(self._abort)
         hooks.SHUTDOWN.wrap(self._shutdown)
-        for part in (self.handles, self.batches, self.stores, self._fsdp):
+        for part in (self.handles, self.batches, self.stores, self._fsdp, self.groups):
             part.install()
-        self.groups.install(lambda: self.handles.is_active)
         os.register_at_fork(after_in_child=lambda: setattr(self.handles, "is_active", False))
         self._is_installed, self._sanitizes = True, sanitizes and moves_data
         # Without a way to see its end, every call would seem to be in flight.
@@ -145,7 +144,7 @@ class Observer:
             self._checkpoints.install()
             self.stores.watch_signals()
         if self._sanitizes:
-            self.handles.listeners.after_wait = self._skew.after
+            self.handles.after_wait = self._skew.after
 
     @contextlib.contextmanager
     def during_test(self, check_collectives: bool, *last: Interceptor) -> Iterator[None]:

@@ -39,8 +39,8 @@ class Races:
         """By position, the calls whose callback has run, and may have told other code so."""
         self._reported: set[object] = set()
         self._is_in_use = False
-        handles.listeners.on_complete = self.complete
-        handles.listeners.wrap_callback = self._wrap_callback
+        handles.on_complete = self.complete
+        handles.wrap_callback = self._wrap_callback
 
     def intercept(self, proceed: Proceed, invocation: Invocation) -> Any:
         known = invocation.known
@@ -136,8 +136,7 @@ class Races:
         key = (id(buffer.call), *frames.chain_key(sys._getframe()))
         if key not in self._reported:
             self._reported.add(key)
-            places = list(frames.places_of(sys._getframe()))
-            chain = frames.chain(places)
+            chain = frames.chain(frames.places_of(sys._getframe()))
             site = frames.site_in(chain)
             self._send(events.Raced(site, chain, by, writes, buffer.call, buffer.is_output))
         return True

@@ -81,15 +81,15 @@ class Stores:
         given: list[Any] = [*names["args"], *names["kwargs"].values()]
         keys, *rest = given
         limit = next((each for each in rest if isinstance(each, datetime.timedelta)), store.timeout)
-        places = list(frames.places_of(frame))
+        chain = frames.chain(frames.places_of(frame))
         call = Call(
             f"store.{frame.f_code.co_name}",
             Family.STORE,
             None,
-            frames.user_site(places),
+            frames.site_in(chain),
             keys=(keys,) if isinstance(keys, str) else tuple(map(str, keys)),
             timeout=limit.total_seconds() or None,
-            chain=frames.chain(places),
+            chain=chain,
         )
         return StoreWait(call, names["serial"], self._is_open(groups.innermost_store(store)))
 

@@ -69,7 +69,6 @@ class Model:
         trained = [(name, each) for name, each in self.parameters(holder) if each.requires_grad]
         self._averaged = {name for name, _ in trained}
         self._transfers = Transfers([each for _, each in trained])
-        self._elements = self._transfers.elements
         self.sample(holder, site)
 
     def parameters(self, holder: Any) -> list[tuple[str, torch.Tensor]]:
@@ -120,7 +119,7 @@ class Model:
     def has_master_weights_in(self, parameters: list[torch.Tensor]) -> bool:
         """Whether a step of those is likely to be copied into the model."""
         is_due = not self._optimizers and 0 < self._forwards != self._stepped_at
-        return is_due and sum(each.numel() for each in parameters) == self._elements
+        return is_due and sum(each.numel() for each in parameters) == self._transfers.elements
 
     def stepped(self, holder: Any, optimizer: Optimizer, share: int, site: Site | None) -> None:
         """`share` is the number of the model's parameters that the optimizer has."""
@@ -141,7 +140,7 @@ class Model:
             self.sample(holder, site)
         # A second look, at the next forward pass, would most likely show the same weights.
         is_plain = self._last_syncs and share >= len(self._averaged)
-        self._is_sampled = is_plain and self._elements > _MOST_SAMPLED_TWICE
+        self._is_sampled = is_plain and self._transfers.elements > _MOST_SAMPLED_TWICE
 
     def ended(self, holder: Any, position: int, was_collected: bool) -> ModelEnded | None:
         """None if the replicas are meant to differ."""
