@@ -19,6 +19,7 @@ _ADVICE = {
         "For a folder, every rank may call mkdir(parents=True, exist_ok=True)",
     ),
     Hazard.REMOVED: ("Call dist.barrier() on all ranks between the two lines",),
+    Hazard.LEFT_OUT: ("Call dist.barrier() on all ranks between the two lines",),
     Hazard.CHANGING: ("Close the file, and then call dist.barrier() on all ranks",),
     Hazard.OTHER_BYTES: (
         "Let one rank write the file, and call dist.barrier() before any rank uses it",
@@ -50,8 +51,11 @@ def _finding(races: list[FileRace]) -> Finding:
     thing = "it" if changed == use.path else f"the folder {os.path.basename(changed)}"
     if race.hazard is Hazard.OTHER_BYTES:
         verb, thing = "gives", "it other bytes"
+    folder = os.path.dirname(changed)
+    if race.hazard is Hazard.LEFT_OUT:
+        thing = os.path.relpath(changed, folder := os.path.commonpath((use.path, changed)))
     summary = (
-        f"{use.action.value} {os.path.relpath(use.path, os.path.dirname(changed))}, but rank "
+        f"{use.action.value} {os.path.relpath(use.path, folder)}, but rank "
         f"{race.other_rank} {verb} {thing}{wording.at(change.site)}, and nothing orders the two"
     )
     if _is_unsure(race):

@@ -6,14 +6,17 @@ import bisect
 import collections
 import enum
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
+from disttest._trace.calls import Site
 from disttest._trace.files import Action, FileOperation, folders_of
 from disttest._trace.order import Event
 
 _NEED_THE_PATH = (Action.READ, Action.LIST, Action.ASSERT)
-_USES = (*_NEED_THE_PATH, Action.GUARD, Action.CREATE, Action.WRITE, Action.APPEND, Action.RENAME)
-_SHOW_THAT_IT_EXISTS = (Action.FIND, Action.CREATE, Action.WRITE, Action.APPEND, Action.RENAME)
+_MAKE_IT = (Action.CREATE, Action.WRITE, Action.APPEND, Action.RENAME)
+_USES = (*_NEED_THE_PATH, Action.GLOB, Action.GUARD, *_MAKE_IT)
+_SHOW_THAT_IT_EXISTS = (Action.FIND, *_MAKE_IT)
 # Of one rank's operations that are unordered with a use, so many are compared with it.
 _MOST_COMPARED = 8
 _EMPTY = (0, 0)  # A size and a checksum.
@@ -31,6 +34,8 @@ class Hazard(enum.Enum):
     """Two ranks give it different ones."""
     UNKNOWN_BYTES = enum.auto()
     """They may or may not be different."""
+    LEFT_OUT = enum.auto()
+    """A glob has missed a file that is like one which it found."""
 
 
 class FileRace(NamedTuple):
@@ -53,9 +58,34 @@ class _Role(enum.Enum):
     APPENDS = enum.auto()
     SHOWS = enum.auto()
     """It shows that the path exists."""
+    BEGINS = enum.auto()
+    """It writes a new file in place. The key is its line, and no path."""
 
 
 _Entry = tuple[Event, FileOperation]
+_Key = tuple[_Role, Hashable]
+
+
+class _Globs:
+    """The globs whose ranks went on to read what they found."""
+
+    def __init__(self) -> None:
+        self.first_read: dict[Event, str] = {}
+        self.lines: set[tuple[int, Site | None]] = set()
+        """Of each rank's globs."""
+        self.paths_read: set[tuple[int, str]] = set()
+        self._last: dict[int, _Entry] = {}
+
+    def note(self, event: Event, operation: FileOperation) -> None:
+        if operation.action is Action.GLOB:
+            self._last[event.rank] = event, operation
+            self.lines.add((event.rank, operation.site))
+        elif operation.action is Action.READ:
+            self.paths_read.add((event.rank, operation.path))
+            # A glob may be lazy, so after a call it may have listed its folder later.
+            last = self._last.get(event.rank)
+            if last and last[0].point[0] == event.point[0] and _matches(operation, last[1]):
+                self.first_read.setdefault(last[0], operation.path)
 
 
 class Conflicts:
@@ -64,9 +94,8 @@ class Conflicts:
     def __init__(self, events: Iterable[Event], work_out_order: Callable[[], None]) -> None:
         """`work_out_order` is called before each look at the reach of events."""
         self._work_out_order = work_out_order
-        self._index: dict[tuple[_Role, str], dict[int, list[_Entry]]] = collections.defaultdict(
-            dict
-        )
+        self._index: dict[_Key, dict[int, list[_Entry]]] = collections.defaultdict(dict)
+        self._globs = _Globs()
         self._digests: dict[Event, Hashable] = {}
         self._locked: set[str] = set()
         open_files: dict[tuple[int, str], _Entry] = {}
@@ -90,6 +119,7 @@ class Conflicts:
                     emptied[key] = opened
             elif action is Action.RENAME:
                 self._digests[event] = operation.digest
+            self._globs.note(event, operation)
             for role in _roles(operation):
                 self._index[role].setdefault(event.rank, []).append((event, operation))
 
@@ -97,7 +127,8 @@ class Conflicts:
         """Those in which that event is the use."""
         use = event.what
         if isinstance(use, FileOperation) and use.action in _USES and not use.only_signals:
-            for hazard, (other, change) in self._hazards(event, use):
+            hazards = self._hazards_to_glob if use.action is Action.GLOB else self._hazards
+            for hazard, (other, change) in hazards(event, use):
                 yield FileRace(hazard, event.rank, use, other.rank, change)
 
     def _hazards(self, event: Event, use: FileOperation) -> Iterator[tuple[Hazard, _Entry]]:
@@ -131,6 +162,18 @@ class Conflicts:
             elif digests[0] != digests[1]:
                 yield Hazard.OTHER_BYTES, other
 
+    def _hazards_to_glob(self, event: Event, use: FileOperation) -> Iterator[tuple[Hazard, _Entry]]:
+        """One rank merges the files that all write at one line, and may be too early for some."""
+        globs = self._globs
+        makers = self._index.get((_Role.MAKES, globs.first_read.get(event)), {})
+        for site in {making.site for entries in makers.values() for _, making in entries}:
+            for other, change in self._unordered(event, _Role.BEGINS, site):
+                # Ranks that run the same glob may each pick their own files from it.
+                is_merge = (other.rank, use.site) not in globs.lines
+                is_missed = (event.rank, change.path) not in globs.paths_read
+                if is_merge and is_missed and _matches(change, use):
+                    yield Hazard.LEFT_OUT, (other, change)
+
     def _knows_of(self, use: Event, path: str, making: FileOperation) -> bool:
         """Whether a rank has seen the path, or made it too, before the use."""
         for rank, entries in self._index.get((_Role.SHOWS, path), {}).items():
@@ -141,15 +184,24 @@ class Conflicts:
                 return True
         return False
 
-    def _unordered(self, use: Event, role: _Role, path: str) -> list[_Entry]:
+    def _unordered(self, use: Event, role: _Role, key: Hashable) -> list[_Entry]:
         found: list[_Entry] = []
-        for rank, entries in self._index.get((role, path), {}).items():
+        for rank, entries in self._index.get((role, key), {}).items():
             if rank != use.rank and entries[0][1].when.host == use.what.when.host:
                 self._work_out_order()
                 start = _count_before(entries, use)
                 later = entries[start : start + _MOST_COMPARED]
                 found += (each for each in later if not use.precedes(each[0]))
         return found
+
+
+def _matches(operation: FileOperation, glob: FileOperation) -> bool:
+    """PurePath.match would take `**` for a single folder."""
+    start, recurses, end = glob.path.rpartition("/**/")
+    path = PurePath(operation.path)
+    return path.match(end) and (
+        not recurses or any(each.match(start or "/") for each in path.parents)
+    )
 
 
 def _count_before(entries: Sequence[_Entry], use: Event) -> int:
@@ -160,7 +212,7 @@ def _is_before(event: Event, use: Event) -> bool:
     return event is not use and event.precedes(use)
 
 
-def _roles(operation: FileOperation) -> Iterator[tuple[_Role, str]]:
+def _roles(operation: FileOperation) -> Iterator[_Key]:
     action, path = operation.action, operation.path
     if action in _SHOW_THAT_IT_EXISTS and not operation.has_failed:
         yield from ((_Role.SHOWS, each) for each in (path, *folders_of(path)))
@@ -172,6 +224,8 @@ def _roles(operation: FileOperation) -> Iterator[tuple[_Role, str]]:
         return
     if operation.is_new or action is Action.RENAME:
         yield _Role.MAKES, path
+    if operation.is_new and action in (Action.WRITE, Action.APPEND):
+        yield _Role.BEGINS, operation.site
     if action in (Action.WRITE, Action.RENAME):
         yield _Role.REPLACES, path
     if action in (Action.WRITE, Action.FLUSH):

@@ -29,6 +29,8 @@ class Action(enum.Enum):
 
     READ = "reads"
     LIST = "lists"
+    GLOB = "looks for"
+    """The path is a pattern. The folders that it lists are operations of their own."""
     ASSERT = "checks for"
     """A look for it in an assertion."""
     GUARD = "decides by a look at"

@@ -31,6 +31,9 @@ WORDS = {
     "test_all_write_their_own_table": "writes scores, but rank 1 gives it other bytes",
     "test_in_a_short_while_loop": "reads model.pt, but rank 0 writes it",
     "test_appended_after_the_barrier": "reads 0.txt, but rank 0 is still writing it",
+    "test_merged_before_all_have_written": r"looks for \*.json, but rank 1 writes 1.json",
+    "test_merged_from_folders_too_soon": r"looks for \*/loss, but rank 1 writes 1/loss",
+    "test_merged_from_a_tree_too_soon": r"looks for \*\*/\*.json, but rank 1 writes 1.json",
     "test_download_by_one": "reads data, but rank 0 replaces it",
     **dict.fromkeys(
         (

@@ -17,6 +17,7 @@ import sys
 from collections.abc import Callable
 from os import readlink  # By name, or a test's mock would get the call.
 from os import stat as real_stat
+from pathlib import Path
 from time import monotonic_ns as now
 from time import time_ns
 from typing import Any
@@ -51,6 +52,7 @@ class Files:
             (os, "stat lstat access", self._look),
             (os, "utime", self._touch),
             (os, "listdir scandir", self._list),
+            (glob, "iglob", self._glob),
             (os, "mkdir", self._make_folder),
             (os, "link symlink", self._link),
             (os, "rename replace", self._rename),
@@ -62,6 +64,8 @@ class Files:
             for name in names.split():
                 stand_ins.replace(module, name, wrapper)
         stand_ins.share_open()
+        for name, start in (("glob", ""), ("rglob", "**/")):
+            setattr(Path, name, self._glob_in_folder(getattr(Path, name), start))
         if sys.version_info[:2] == (3, 13):  # Its Path.glob has kept the original.
             glob._StringGlobber.scandir = os.scandir  # type: ignore[attr-defined]
         NativeFiles(self._log, self._writers, self._note_read).install()
@@ -156,6 +160,24 @@ class Files:
         if subject := self._subject(args if args or kwargs else (os.curdir,), kwargs):
             self._note_read(*subject, Action.LIST)
         return original(*args, **kwargs)
+
+    def _glob(self, original: _Function, /, pathname: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("root_dir") and (subject := self._subject((pathname,), kwargs)):
+            self._note_glob(*subject)
+        return original(pathname, **kwargs)
+
+    def _glob_in_folder(self, original: _Function, start: str) -> _Function:
+        def glob_in_folder(folder: Path, pattern: Any, **kwargs: Any) -> Any:
+            if subject := self._subject((f"{glob.escape(str(folder))}/{start}{pattern}",), {}):
+                self._note_glob(*subject)
+            return original(folder, pattern, **kwargs)
+
+        hide_from_compiler(glob_in_folder.__code__)
+        return functools.update_wrapper(glob_in_folder, original)
+
+    def _note_glob(self, pattern: str, caller: Caller) -> None:
+        if not caller.polls(is_look=True):
+            self._log.record(Action.GLOB, pattern, caller, now())
 
     def _make_folder(self, original: _Function, /, *args: Any, **kwargs: Any) -> Any:
         if (subject := self._subject(args, kwargs)) is None:

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import threading
 import time
+from pathlib import Path
 
 import numpy
 import pytest
@@ -21,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 from disttest._rank.exceptions import origin_of
+from tests.files.scenarios.races import in_turn  # noqa: F401
 
 pytestmark = pytest.mark.distributed(world_size=3)
 WAYS = {}
@@ -174,6 +176,23 @@ def test_looking_for_a_checkpoint_to_resume_from(world):
     if world.rank == 0:
         (world.tmp_path / "saved").mkdir()
     assert not [*glob.glob(f"{world.tmp_path}/saved/*"), *world.tmp_path.glob("saved/*")]
+
+
+@pytest.mark.parametrize("by", ["pattern", "filter", "barrier", "renames", "lazy glob"])
+def test_a_glob_beside_the_files_of_others(world, in_turn, by):  # noqa: F811
+    folder, own = world.tmp_path, world.tmp_path / f"{world.rank}.json"
+    lazy = glob.iglob(f"{folder}/*.json") if by == "lazy glob" and world.rank == 0 else ()
+    with in_turn():
+        (written := own.with_suffix(".part") if by == "renames" else own).write_text("1")
+        if by == "renames":
+            written.replace(own)
+        if by == "filter" or (world.rank == 0 and by in ("pattern", "renames")):
+            found = folder.glob("0*.json" if by == "pattern" else "*.json")
+            assert [each.read_text() for each in found if each == own] == ["1"]
+    dist.barrier()
+    if world.rank == 0:
+        found = [each for each in lazy if each == str(own)] or folder.glob("*.json")
+        assert all(Path(each).read_text() for each in found)
 
 
 def test_all_write_the_same(world):

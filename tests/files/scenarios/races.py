@@ -5,6 +5,7 @@
 
 import bz2
 import contextlib
+import glob
 import json
 import os
 import posix
@@ -53,6 +54,28 @@ def test_folder_made_too_late(world, folder, in_turn):
             stack.callback(posix.mkdir, f"{folder}/done1")
             torch.save(1, folder / "step" / "1.pt")  # use
     dist.barrier()
+
+
+def test_merged_before_all_have_written(world, folder, in_turn):
+    with in_turn():
+        (folder / f"{world.rank}.json").write_text("1")  # change
+        if world.rank == 0:
+            [each.read_text() for each in folder.glob("*.json")]  # use
+
+
+def test_merged_from_folders_too_soon(world, folder, in_turn):
+    with in_turn():
+        (own := folder / str(world.rank)).mkdir()
+        torch.save(1, own / "loss")  # change
+        if world.rank == 0:
+            [torch.load(each) for each in sorted(glob.glob(f"{folder}/*/loss"))]  # use
+
+
+def test_merged_from_a_tree_too_soon(world, folder, in_turn):
+    with in_turn():
+        (folder / f"{world.rank}.json").write_text("1")  # change
+        if world.rank == 0:
+            [each.read_text() for each in folder.rglob("*.json")]  # use
 
 
 def test_load_after_save(world, folder, in_turn):
