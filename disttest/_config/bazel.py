@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
-
-from disttest._frozen import frozen
 
 # Set by the main program of a dist_py_test, which alone can tell them from the target's own.
 TEST_ARGS_VARIABLE = "DISTTEST_TEST_ARGS"
@@ -29,72 +27,38 @@ LAUNCHER_ONLY_VARIABLES = (
 )
 
 
-@frozen
 class BazelEnvironment:
-    """Bazel's side of the test protocol. Outside Bazel every field has its default."""
+    """Bazel's side of the test protocol. Outside Bazel there is one shard, and nothing else."""
 
-    target: str | None = None
-    test_args: tuple[str, ...] = ()
-    """What the user added with --test_arg, or after the `--` of `bazel run`."""
-    shard_count: int = 1
-    shard_index: int = 0
-    shard_status_file: Path | None = None
-    test_filter: str | None = None
-    fail_fast: bool = False
-    xml_file: Path | None = None
-    outputs_dir: Path | None = None
-    tmp_dir: Path | None = None
-    timeout: int | None = None
-    premature_exit_file: Path | None = None
-    infrastructure_failure_file: Path | None = None
-    warnings_file: Path | None = None
-    seed: int | None = None
-    runfiles_dir: Path | None = None
-    workspace_name: str | None = None
-    workspace_dir: Path | None = None
-    """The source tree; known under `bazel run` only."""
-    coverage_dir: Path | None = None
-    coverage_manifest: Path | None = None
+    def __init__(self) -> None:
+        self.target = _text("TEST_TARGET")
+        self.test_args = tuple(shlex.split(_text(TEST_ARGS_VARIABLE) or ""))
+        """What the user added with --test_arg, or after the `--` of `bazel run`."""
+        self.shard_count = _number("TEST_TOTAL_SHARDS") or 1
+        self.shard_index = _number("TEST_SHARD_INDEX") or 0
+        self.shard_status_file = _path("TEST_SHARD_STATUS_FILE")
+        self.test_filter = _text("TESTBRIDGE_TEST_ONLY")
+        self.fail_fast = _text("TESTBRIDGE_TEST_RUNNER_FAIL_FAST") == "1"
+        self.xml_file = _path("XML_OUTPUT_FILE")
+        self.outputs_dir = _path("TEST_UNDECLARED_OUTPUTS_DIR")
+        self.tmp_dir = _path("TEST_TMPDIR")
+        self.timeout = _number("TEST_TIMEOUT")
+        self.premature_exit_file = _path("TEST_PREMATURE_EXIT_FILE")
+        self.infrastructure_failure_file = _path("TEST_INFRASTRUCTURE_FAILURE_FILE")
+        self.warnings_file = _path("TEST_WARNINGS_OUTPUT_FILE")
+        seed = _number("TEST_RANDOM_SEED")
+        self.seed = _number("TEST_RUN_NUMBER") if seed is None else seed
+        self.runfiles_dir = _path("RUNFILES_DIR") or _path("TEST_SRCDIR")
+        self.workspace_name = _text("TEST_WORKSPACE")
+        self.workspace_dir = _path("BUILD_WORKSPACE_DIRECTORY")
+        """The source tree; known under `bazel run` only."""
+        self.coverage_dir = _path("COVERAGE_DIR")
+        self.coverage_manifest = _path("COVERAGE_MANIFEST")
 
     @classmethod
-    def read(cls, variables: Mapping[str, str] = os.environ) -> BazelEnvironment:
-        def text(name: str) -> str | None:
-            return variables.get(name) or None
-
-        def path(name: str) -> Path | None:
-            value = text(name)
-            return Path(value).absolute() if value else None
-
-        def number(name: str) -> int | None:
-            value = text(name)
-            try:
-                return int(value) if value else None
-            except ValueError:
-                raise ValueError(f"{name} must be a whole number, not {value!r}") from None
-
-        seed = number("TEST_RANDOM_SEED")
-        environment = cls(
-            target=text("TEST_TARGET"),
-            test_args=tuple(shlex.split(text(TEST_ARGS_VARIABLE) or "")),
-            shard_count=number("TEST_TOTAL_SHARDS") or 1,
-            shard_index=number("TEST_SHARD_INDEX") or 0,
-            shard_status_file=path("TEST_SHARD_STATUS_FILE"),
-            test_filter=text("TESTBRIDGE_TEST_ONLY"),
-            fail_fast=text("TESTBRIDGE_TEST_RUNNER_FAIL_FAST") == "1",
-            xml_file=path("XML_OUTPUT_FILE"),
-            outputs_dir=path("TEST_UNDECLARED_OUTPUTS_DIR"),
-            tmp_dir=path("TEST_TMPDIR"),
-            timeout=number("TEST_TIMEOUT"),
-            premature_exit_file=path("TEST_PREMATURE_EXIT_FILE"),
-            infrastructure_failure_file=path("TEST_INFRASTRUCTURE_FAILURE_FILE"),
-            warnings_file=path("TEST_WARNINGS_OUTPUT_FILE"),
-            seed=number("TEST_RUN_NUMBER") if seed is None else seed,
-            runfiles_dir=path("RUNFILES_DIR") or path("TEST_SRCDIR"),
-            workspace_name=text("TEST_WORKSPACE"),
-            workspace_dir=path("BUILD_WORKSPACE_DIRECTORY"),
-            coverage_dir=path("COVERAGE_DIR"),
-            coverage_manifest=path("COVERAGE_MANIFEST"),
-        )
+    def read(cls) -> BazelEnvironment:
+        """Raises ValueError for a bad variable."""
+        environment = cls()
         if not 0 <= environment.shard_index < environment.shard_count:
             raise ValueError(
                 f"TEST_SHARD_INDEX is {environment.shard_index}, but must be at least 0 and "
@@ -111,4 +75,22 @@ class BazelEnvironment:
     def blame_infrastructure(self, component: str, description: str) -> None:
         if self.infrastructure_failure_file is not None:
             text = f"{component}\n{' '.join(description.split())}\n"
-            self.infrastructure_failure_file.write_text(text, encoding="utf-8")
+            with contextlib.suppress(OSError):  # The disk may be what has failed.
+                self.infrastructure_failure_file.write_text(text, encoding="utf-8")
+
+
+def _text(name: str) -> str | None:
+    return os.environ.get(name) or None
+
+
+def _path(name: str) -> Path | None:
+    value = _text(name)
+    return Path(value).absolute() if value else None
+
+
+def _number(name: str) -> int | None:
+    value = _text(name)
+    try:
+        return int(value) if value else None
+    except ValueError:
+        raise ValueError(f"{name} must be a whole number, not {value!r}") from None

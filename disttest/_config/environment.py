@@ -15,21 +15,6 @@ RUN_ID_VARIABLE = "TORCHELASTIC_RUN_ID"
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
 AGENT_STORE_VARIABLE = "TORCHELASTIC_USE_AGENT_STORE"
 
-_RANK_VARIABLES = frozenset(
-    {
-        "RANK",
-        "LOCAL_RANK",
-        "WORLD_SIZE",
-        "LOCAL_WORLD_SIZE",
-        "MASTER_ADDR",
-        "MASTER_PORT",
-        "GROUP_RANK",
-        "GROUP_WORLD_SIZE",
-        "ROLE_NAME",
-        "ROLE_RANK",
-        "ROLE_WORLD_SIZE",
-    }
-)
 # A user's own value wins over each of these.
 _DEFAULTS = {
     "OMP_NUM_THREADS": "1",
@@ -41,8 +26,9 @@ _DEFAULTS = {
 
 def prepare_for_torch() -> None:
     """To be called before torch is imported, which is when it sizes its thread pools."""
+    of_any_rank = rank_variables(Place(0, 0, (1,)), port=0)
     for name in list(os.environ):
-        if name in _RANK_VARIABLES or name.startswith("TORCHELASTIC_"):
+        if name in of_any_rank or name.startswith("TORCHELASTIC_"):
             del os.environ[name]
     threads = os.environ.get("OMP_NUM_THREADS", "1")
     for name, value in _DEFAULTS.items():

@@ -200,8 +200,7 @@ class Runner:
         self._reporter.notify_stuck(self._running, records, rows)
 
     def _stop(self, failure: InfrastructureFailure) -> NoReturn:
-        with contextlib.suppress(OSError):  # The disk may be what has failed.
-            BazelEnvironment.read().blame_infrastructure(failure.component, str(failure))
+        BazelEnvironment.read().blame_infrastructure(failure.component, str(failure))
         message = f"infrastructure failure: {failure}"
         # Or the JUnit file would show no failure.
         pytest_private.add_junit_error(self._config, failure.component, message)

@@ -77,8 +77,7 @@ def _control(translated: arguments.Arguments, bazel: BazelEnvironment, started: 
     except imports.PreloadError as error:
         return _refuse(error)
     except infrastructure.InfrastructureFailure as failure:
-        with contextlib.suppress(OSError):  # The disk may be what has failed.
-            bazel.blame_infrastructure(failure.component, str(failure))
+        bazel.blame_infrastructure(failure.component, str(failure))
         return _refuse(failure)
     _bytecode.save()  # With the classes that only the controller needs.
     atexit._run_exitfuncs()
