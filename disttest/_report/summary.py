@@ -26,13 +26,8 @@ class Summary:
 
     def __init__(self, minds_imports: bool) -> None:
         self._minds_imports = minds_imports
-        self._retried: list[str] = []
-        self._sharing: collections.Counter[object] = collections.Counter()
-        self._allowed: collections.Counter[str] = collections.Counter()
-        self._same_as_one_rank = 0
-        self._not_compared: collections.Counter[object] = collections.Counter()
-        self._resumed: list[str] = []
-        self._not_resumed: collections.Counter[object] = collections.Counter()
+        self._noted: dict[str, list[tuple[str, str]]] = collections.defaultdict(list)
+        """By property, each test that has it, and its value there."""
         self._imports: dict[str, tuple[float, str]] = {}
         self._start = monotonic()
 
@@ -40,42 +35,37 @@ class Summary:
         for package, (seconds, reason) in getattr(report, IMPORTS_ATTRIBUTE, {}).items():
             self._imports[package] = max(self._imports.get(package, (0.0, "")), (seconds, reason))
         for name, value in report.user_properties if report.when == "teardown" else ():
-            if name == RETRIES_PROPERTY:
-                self._retried.append(f"RETRIED {report.nodeid} {value}")
-            elif name == SHARED_GPU_PROPERTY:
-                self._sharing[value] += 1
-            elif name == SAME_AS_ONE_RANK_PROPERTY:
-                self._same_as_one_rank += 1
-            elif name == NOT_COMPARED_PROPERTY:
-                self._not_compared[value] += 1
-            elif name == RESUMED_PROPERTY:
-                self._resumed.append(f"disttest: {report.nodeid} was {value}")
-            elif name == NOT_RESUMED_PROPERTY:
-                self._not_resumed[value] += 1
-            elif name == ALLOWED_PROPERTY:
-                self._allowed[str(value).partition(":")[0].removeprefix("allowed ")] += 1
+            if str(name).startswith("disttest_"):
+                self._noted[name].append((report.nodeid, str(value)))
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        for line in self._retried:
-            terminalreporter.write_line(line, yellow=True)
-        for note, count in self._sharing.items():
+        for nodeid, text in self._noted[RETRIES_PROPERTY]:
+            terminalreporter.write_line(f"RETRIED {nodeid} {text}", yellow=True)
+        for note, count in self._counts(SHARED_GPU_PROPERTY).items():
             terminalreporter.write_line(
                 f"disttest: {note} in {count} of the tests. That checks results, not links or speed"
             )
-        if counts := ", ".join(f"{count} {kind}" for kind, count in self._allowed.items()):
+        allowed = collections.Counter(
+            text.partition(":")[0].removeprefix("allowed ")
+            for _, text in self._noted[ALLOWED_PROPERTY]
+        )
+        if counts := ", ".join(f"{count} {kind}" for kind, count in allowed.items()):
             terminalreporter.write_line(f"disttest: allowed findings: {counts}", yellow=True)
-        if count := self._same_as_one_rank:
+        if count := len(self._noted[SAME_AS_ONE_RANK_PROPERTY]):
             terminalreporter.write_line(f"disttest: the same as one rank: {count} of the tests")
-        for reason, count in self._not_compared.items():
+        for reason, count in self._counts(NOT_COMPARED_PROPERTY).items():
             line = f"disttest: not compared with one rank: {count} of the tests, since {reason}"
             terminalreporter.write_line(line, yellow=True)
-        for line in self._resumed:
-            terminalreporter.write_line(line)
-        for reason, count in self._not_resumed.items():
+        for nodeid, text in self._noted[RESUMED_PROPERTY]:
+            terminalreporter.write_line(f"disttest: {nodeid} was {text}")
+        for reason, count in self._counts(NOT_RESUMED_PROPERTY).items():
             line = f"disttest: not resumed: {count} of the tests, since {reason}"
             terminalreporter.write_line(line, yellow=True)
         for line in self._slow_imports() if self._minds_imports else ():
             terminalreporter.write_line(f"disttest: {line}")
+
+    def _counts(self, name: str) -> collections.Counter[str]:
+        return collections.Counter(text for _, text in self._noted[name])
 
     def _slow_imports(self) -> list[str]:
         total = sum(seconds for seconds, _ in self._imports.values())
