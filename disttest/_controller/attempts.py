@@ -7,7 +7,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pytest
 
@@ -33,9 +32,6 @@ from disttest._protocol import commands
 from disttest._protocol.events import Health
 from disttest._report.summary import NOT_COMPARED_PROPERTY, NOT_RESUMED_PROPERTY
 
-if TYPE_CHECKING:
-    from disttest._record.runs import Runs
-
 
 @dataclasses.dataclass
 class Result:
@@ -51,6 +47,10 @@ class Result:
     shared_gpu_note: str | None = None
     reported_under: str | None = None
     """The earlier test that shows the same obstacle in full."""
+
+    @property
+    def last_verdict(self) -> Verdict:
+        return self.closing or self.verdict
 
     def with_findings(self, *findings: Finding) -> Result:
         """With what further runs have shown. `allow` and an xfail apply to that."""
@@ -78,17 +78,19 @@ class Attempts:
     """The one way by which a test, of whatever kind, gets to run on ranks."""
 
     def __init__(self, pool: Pool, preparation: Preparation, options: Options) -> None:
+        self.lookahead = Lookahead((), is_certain=False)
         self._pool = pool
         self._preparation = preparation
         self._options = options
         self._starts_over = preparation.starts_over
 
-    def run(self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead) -> Result:
+    def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> Result:
+        successor = self.lookahead.next_on_ranks(nextitem)
         is_on_ranks = not item.stash[PLAN].spec.single_process
         tries = Tries(process_context.retry_policies(item) if is_on_ranks else ())
         retries: list[str] = []
         while True:
-            result = self._run_once(item, successor, lookahead, tries)
+            result = self._run_once(item, successor, tries)
             verdict = result.verdict
             if not (result.reached_test and tries.might_retry(verdict)):
                 break
@@ -100,7 +102,7 @@ class Attempts:
             retries.append(verdict.headline)
         if _was_hindered_by_ranks(item, result.verdict):
             expansion.amend(item, spec=item.stash[PLAN].spec._replace(single_process=True))
-            result = self._run_phases(item, None, lookahead, Tries(()))
+            result = self._run_phases(item, None, Tries(()))
             result.notes.append("it failed on ranks, and so ran once with no group, as torch would")
         result.retries[:0] = retries
         return result
@@ -121,35 +123,22 @@ class Attempts:
         Path(command.store_file).unlink(missing_ok=True)
         return self.run_torch_case(item, case)
 
-    def _run_once(
-        self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead, tries: Tries
-    ) -> Result:
+    def _run_once(self, item: pytest.Item, successor: pytest.Item | None, tries: Tries) -> Result:
         """One try of the test, with the further runs that its options ask for."""
-        compared = functools.partial(self._run_compared, item, successor, lookahead, tries)
-        if not item.stash[PLAN].resume:
-            return compared()
-        from disttest._controller import resume
-
-        return resume.run(item, compared, functools.partial(self._run_again, item), self._pool)
-
-    def _run_compared(
-        self, item: pytest.Item, successor: pytest.Item | None, lookahead: Lookahead, tries: Tries
-    ) -> Result:
         plan = item.stash[PLAN]
-        as_usual = functools.partial(self._run_phases, item, successor, lookahead, tries)
-        if not plan.options.same_as_one_rank:
-            return as_usual()
-        from disttest._controller import one_rank
+        run = functools.partial(self._run_phases, item, successor, tries)
+        run_again = functools.partial(self._run_again, item)
+        if plan.options.same_as_one_rank:
+            from disttest._controller import one_rank
 
-        def was_first() -> bool:
-            return self._preparation.tests_on_gang == 1
+            run = functools.partial(
+                one_rank.run, plan, run, run_again, self._pool, self._preparation
+            )
+        if plan.resume:
+            from disttest._controller import resume
 
-        return one_rank.run(plan, as_usual, was_first, self._runs_of(item), self._pool)
-
-    def _runs_of(self, item: pytest.Item) -> Runs:
-        from disttest._record.runs import Runs
-
-        return Runs(self._pool, functools.partial(self._run_again, item))
+            return resume.run(item, run, run_again, self._pool)
+        return run()
 
     def _run_again(
         self,
@@ -174,19 +163,18 @@ class Attempts:
                 return gang.verdict
             result = self._run_step(item, gang, command, rules, False, Tries(()))
             if not self._starts_over(result.verdict):
-                return result.closing or result.verdict
+                return result.last_verdict
 
     def _run_phases(
         self,
         item: pytest.Item,
         successor: pytest.Item | None,
-        lookahead: Lookahead,
         tries: Tries,
         contexts: Sequence[commands.TestContext] = (),
     ) -> Result:
         """Again from the first, if a rank turns out to have inherited an unsuitable library."""
         while True:
-            result = self._try_phases(item, successor, lookahead, tries, contexts)
+            result = self._try_phases(item, successor, tries, contexts)
             if not self._starts_over(result.verdict):
                 return result
 
@@ -194,7 +182,6 @@ class Attempts:
         self,
         item: pytest.Item,
         successor: pytest.Item | None,
-        lookahead: Lookahead,
         tries: Tries,
         contexts: Sequence[commands.TestContext],
     ) -> Result:
@@ -203,7 +190,7 @@ class Attempts:
             return self._run_dry(item, tries)
         shared_folder = self._pool.new_test_folder()
         for phase, spec in enumerate(plan.specs):
-            gang = self._preparation.gang_for(spec, item, lookahead)
+            gang = self._preparation.gang_for(spec, item, self.lookahead)
             if isinstance(gang, SetupFailure):
                 result = Result(gang.verdict, False, reported_under=gang.reported_under)
                 gang.reported_under = gang.reported_under or item.nodeid

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from disttest._controller.attempts import Result
 from disttest._controller.plans import Plan
+from disttest._controller.preparation import Preparation
+from disttest._diagnosis.verdict import Verdict
 from disttest._evidence.finding import NOT_CHECKED
 from disttest._gang.pool import Pool
 from disttest._one_rank import check
@@ -23,14 +26,15 @@ _ORDINARY = {
 def run(
     plan: Plan,
     run_as_usual: Callable[[Sequence[TestContext]], Result],
-    was_first_on_gang: Callable[[], bool],
-    runs: Runs,
+    run_again: Callable[[int, Path, Sequence[TestContext]], Verdict],
     pool: Pool,
+    preparation: Preparation,
 ) -> Result:
     """All ranks come first, so that a test which does not train costs no further run."""
     if reason := plan.why_not_compared:
         return _not_compared(run_as_usual(()), reason)
     size, may_stop = plan.spec.size, NOT_CHECKED not in plan.options.allow
+    runs = Runs(pool, run_again)
     request = runs.placed(dataclasses.replace(check.REQUEST, may_stop=may_stop))
     result = run_as_usual((request,))
     first = Run(result.verdict, runs.take(request, size))
@@ -45,7 +49,7 @@ def run(
     if closing := pool.end():
         return dataclasses.replace(result, closing=closing)
     try:
-        if not was_first_on_gang():  # Earlier tests may have trained the model of a fixture.
+        if preparation.tests_on_gang != 1:  # Earlier tests may have trained the model of a fixture.
             verdict, record = first = runs.run(size, request)
             if not first.has_passed:
                 notes = ["it passed after other tests, and failed when it ran alone"]

@@ -94,7 +94,7 @@ class Reporter:
         if result.closing is not None:
             reports[-1].outcome = "failed"
             reports[-1].longrepr = self.explain(item, result.closing, result.notes)
-        sections = self.sections(result.closing or verdict)
+        sections = self.sections(result.last_verdict)
         for report in reports[-2:]:
             report.sections.extend(sections)
         reports[-1].user_properties.extend(properties)
@@ -103,7 +103,7 @@ class Reporter:
 
     def amend(self, item: pytest.Item, report: pytest.TestReport, result: Result) -> None:
         """Does the same for a test of torch's classes, whose report pytest has made."""
-        verdict = result.closing or result.verdict
+        verdict = result.last_verdict
         item.user_properties.extend(self._annotate(item, result))
         report.sections.extend(self.sections(verdict))
         if report.failed and verdict.causes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -52,7 +52,6 @@ class Runner:
         preparation = Preparation(self._pool, options, children, collection_variables)
         self._attempts = Attempts(self._pool, preparation, options)
         self._reporter = Reporter(config, options)
-        self._lookahead = Lookahead((), is_certain=False)
         self._adopts_torch_cases = False
         self._running = ""
         self._last_ordinary: pytest.Item | None = None
@@ -69,18 +68,17 @@ class Runner:
             self._config.pluginmanager.register(cases)
 
     def prepare(self, items: Sequence[pytest.Item]) -> None:
-        self._lookahead = Lookahead(items, is_certain=not hasattr(self._config, "workerinput"))
-        for path in self._lookahead.tests_in_file:
+        lookahead = Lookahead(items, is_certain=not hasattr(self._config, "workerinput"))
+        self._attempts.lookahead = lookahead
+        for path in lookahead.tests_in_file:
             ownership.note_test_file(path)
         try:
             infrastructure.require_package("psutil", "psutil")
             self._check_backends(items)
-            planned = [
-                item for item in items if PLAN in item.stash and item.stash[PLAN].needs_ranks
-            ]
+            planned = _on_ranks(items)
             torchs = [item for item in items if self._is_torch_case(item)]
             if planned or torchs:
-                self._check_job()
+                self._check_job(lookahead.tests_in_file)
                 sizes = (spec.members for item in planned for spec in item.stash[PLAN].specs)
                 ranks = LARGEST_WORLD if torchs else max(sizes)
                 self._pool.zygotes.prepare_for(planned + torchs, self._options, ranks)
@@ -92,7 +90,10 @@ class Runner:
         hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         with self._interrupts.deferred():
             if item.stash[PLAN].needs_ranks:
-                reports = self._run_on_ranks(item, self._lookahead.next_on_ranks(nextitem))
+                start = time.time()
+                result = self._attempts.run(item, nextitem)
+                self._conclude(item, result)
+                reports = self._reporter.reports(item, result, start)
             else:
                 reports = self._reporter.without_ranks(item)
             self._tear_down_local_fixtures(nextitem, reports[-1])
@@ -128,19 +129,18 @@ class Runner:
         case = getattr(item, "cls", None)
         return self._adopts_torch_cases and torch_classes.runs_its_own_ranks(case)
 
-    def _check_job(self) -> None:
+    def _check_job(self, test_files: Iterable[Path]) -> None:
         if self._pool.cluster is not None:
-            self._pool.cluster.compare_files(self._config.rootpath, self._lookahead.tests_in_file)
+            self._pool.cluster.compare_files(self._config.rootpath, test_files)
         elif refusal := membership.stray_torchrun():
             raise InfrastructureFailure(refusal, "job")
 
     def _check_backends(self, items: Sequence[pytest.Item]) -> None:
         """Refuses a backend that the options name and this machine lacks; skips a marker's."""
         items_by_spec = collections.defaultdict(list)
-        for item in items:
-            if PLAN in item.stash and item.stash[PLAN].needs_ranks:
-                for spec in item.stash[PLAN].specs:
-                    items_by_spec[spec].append(item)
+        for item in _on_ranks(items):
+            for spec in item.stash[PLAN].specs:
+                items_by_spec[spec].append(item)
         backends = self._pool.backends
         for backend in self._options.backends:
             self._refuse_if_unfit(self._first_spec._replace(backend=backend, size=1))
@@ -160,14 +160,6 @@ class Runner:
                 raise InfrastructureFailure(obstacle.message, "gpu")
             raise pytest.UsageError(obstacle.message)
 
-    def _run_on_ranks(
-        self, item: pytest.Item, successor: pytest.Item | None
-    ) -> list[pytest.TestReport]:
-        start = time.time()
-        result = self._attempts.run(item, successor, self._lookahead)
-        self._conclude(item, result)
-        return self._reporter.reports(item, result, start)
-
     def _run_torch_case(self, item: pytest.Item, case: TorchCase) -> Result:
         with self._interrupts.deferred():
             result = self._attempts.run_torch_case(item, case)
@@ -175,7 +167,7 @@ class Runner:
         return result
 
     def _conclude(self, item: pytest.Item, result: Result) -> None:
-        verdict = result.closing or result.verdict
+        verdict = result.last_verdict
         if verdict.failed and (
             note := infrastructure.full_folder_note(self._pool.zygotes.scratch.root)
         ):
@@ -217,3 +209,7 @@ class Runner:
         )
         if call.excinfo is not None and not teardown.failed:
             teardown.outcome, teardown.longrepr = "failed", last.repr_failure(call.excinfo)
+
+
+def _on_ranks(items: Sequence[pytest.Item]) -> list[pytest.Item]:
+    return [item for item in items if PLAN in item.stash and item.stash[PLAN].needs_ranks]

@@ -172,7 +172,7 @@ class TorchCases:
         except InfrastructureFailure as failure:
             self._failure = failure
             pytest.exit(str(failure))
-        verdict = self._result.closing or self._result.verdict
+        verdict = self._result.last_verdict
         if verdict.xfail_reason is not None:
             pytest.xfail(verdict.xfail_reason)
         if verdict.failed:
