@@ -48,13 +48,9 @@ class Agent:
         self._link = link = joining.join(self._job)
         try:
             while True:
-                readable, loss = self._wait(), link.loss
-                for message in link.drain():
-                    if isinstance(message, messages.Exit):
-                        return joining.leave(link, message)
-                    self._obey(message)
-                if loss:
-                    return joining.give_up(self._job, loss)
+                readable = self._wait()
+                if (code := joining.follow(self._job, link, self._obey)) is not None:
+                    return code
                 if self._local is not None:
                     self._local.read(readable)
                     self._forward(readable)

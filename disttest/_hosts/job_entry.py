@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Sequence
 
+from disttest._config.exit_codes import INTERRUPTED, refuse
 from disttest._config.options import PLUGIN_PREFIX
 from disttest._hosts import membership
 from disttest._hosts.job import JobError
@@ -20,9 +21,9 @@ def early_exit_code(pytest_arguments: Sequence[str]) -> int | None:
     try:
         job = membership.current_job()
     except JobError as error:
-        return joining.refuse(error)
+        return refuse(error)
     except KeyboardInterrupt:
-        return joining.INTERRUPTED
+        return INTERRUPTED
     if not job.local_rank:
         return None
     gc.enable()

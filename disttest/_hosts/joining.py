@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import signal
 import socket
-import sys
 import time
+from collections.abc import Callable
 
+from disttest._config.exit_codes import INTERRUPTED, refuse
 from disttest._hosts import membership, network, tls
 from disttest._hosts.host_link import HostLink
 from disttest._hosts.job import KEY_VARIABLE, PATIENCE_VARIABLE, Job, JobError
 from disttest._hosts.messages import Done, Exit
 from disttest._platform import processes
 
-INTERRUPTED = 2
-CANNOT_RUN = 4
 _RETRY_INTERVAL = 0.2
 _CONNECT_LIMIT = 5.0
 
@@ -46,21 +45,30 @@ def stand_by(job: Job) -> int:
     """All that a process does that is not its host's first. That one forks the host's ranks."""
     try:
         link = join(job)
-        while True:
-            loss = link.loss
-            for message in link.drain():
-                if isinstance(message, Exit):
-                    return leave(link, message)
-            if loss:
-                return give_up(job, loss)
+        while (code := follow(job, link, obey=lambda _: None)) is None:
             link.wait(1)
+        return code
     except JobError as error:
         return refuse(error)
     except KeyboardInterrupt:
         return INTERRUPTED
 
 
-def leave(link: HostLink, result: Exit) -> int:
+def follow(job: Job, link: HostLink, obey: Callable[[object], None]) -> int | None:
+    """Obeys what has come from the first host. Once the run is over, returns the exit code."""
+    loss = link.loss
+    for message in link.drain():
+        if isinstance(message, Exit):
+            return _leave(link, message)
+        obey(message)
+    if not loss:
+        return None
+    # Each process says why, since torchrun may end the others before they can.
+    ignore_stop_signals()
+    return refuse(f"lost the job's first host, {job.address}: {loss}")
+
+
+def _leave(link: HostLink, result: Exit) -> int:
     """No process exits before all know the code, since torchrun ends the others when one fails."""
     ignore_stop_signals()
     if result.message:
@@ -72,20 +80,9 @@ def leave(link: HostLink, result: Exit) -> int:
     return result.code
 
 
-def give_up(job: Job, loss: str) -> int:
-    """Each process says why, since torchrun may end the others before they can."""
-    ignore_stop_signals()
-    return refuse(f"lost the job's first host, {job.address}: {loss}")
-
-
 def ignore_stop_signals() -> None:
     for number in processes.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-
-
-def refuse(reason: object) -> int:
-    print(f"disttest: error: {reason}", file=sys.stderr, flush=True)
-    return CANNOT_RUN
 
 
 def _connect(job: Job) -> HostLink:

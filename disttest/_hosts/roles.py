@@ -7,6 +7,7 @@ from collections.abc import Generator
 
 import pytest
 
+from disttest._config.exit_codes import INTERRUPTED, refuse
 from disttest._config.options import Options
 from disttest._gang.pool import CLUSTER
 from disttest._hosts import joining, membership
@@ -25,7 +26,7 @@ def take_part(early_config: pytest.Config) -> None:
     except JobError as error:
         raise pytest.UsageError(error) from None
     except KeyboardInterrupt:
-        raise SystemExit(joining.INTERRUPTED) from None
+        raise SystemExit(INTERRUPTED) from None
     if job.local_rank:
         raise SystemExit(joining.stand_by(job))
     early_config.pluginmanager.register(_OtherHost(job) if job.rank else _FirstHost(job))
@@ -69,6 +70,6 @@ class _OtherHost:
         try:
             return Agent(config, Options.read(config.option), self._job).serve()
         except (JobError, InfrastructureFailure, ValueError) as error:
-            return joining.refuse(error)
+            return refuse(error)
         except KeyboardInterrupt:
-            return joining.INTERRUPTED
+            return INTERRUPTED

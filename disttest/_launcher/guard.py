@@ -14,14 +14,13 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 
 from disttest._config.bazel import BazelEnvironment
+from disttest._config.exit_codes import INTERNAL_ERROR, INTERRUPTED
 from disttest._config.options import PLUGIN_PREFIX, BadArgument
 from disttest._hosts import membership
 from disttest._hosts.job import JobError
 from disttest._launcher import arguments
 from disttest._platform import processes
 
-INTERRUPTED = 2
-INTERNAL_ERROR = 3
 _LONGEST_RESULT = 512
 _has_results = mmap.mmap(-1, 1)  # Shared with the controller.
 

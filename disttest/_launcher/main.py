@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import sys
 import time
 from collections.abc import Sequence
 
 from disttest import _bytecode
 from disttest._config.bazel import BazelEnvironment
+from disttest._config.exit_codes import refuse
 from disttest._config.options import BadArgument
 from disttest._hosts import job_entry
 from disttest._launcher import arguments, guard
 from disttest._platform import infrastructure
 from disttest._platform.scratch import Scratch
 
-USAGE_ERROR = 4
 
-
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str]) -> int:
     started = time.monotonic()
-    argv = sys.argv[1:] if argv is None else argv
     if arguments.asks_for_help(argv):
         print(arguments.help_text(), end="")
         return 0
@@ -29,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         bazel = BazelEnvironment.read()
         translated = arguments.translate(argv, bazel)
     except (BadArgument, ValueError) as error:
-        return _refuse(error)
+        return refuse(error)
     if translated.program and translated.program.script is None:
         from disttest._launcher.run import command
 
@@ -52,7 +49,7 @@ def _watch(translated: arguments.Arguments, bazel: BazelEnvironment) -> int:
         supervisor.check(translated, bazel)
         return supervisor.Supervisor(translated, bazel).run()
     except (BadArgument, infrastructure.InfrastructureFailure) as error:
-        return _refuse(error)
+        return refuse(error)
 
 
 def _control(translated: arguments.Arguments, bazel: BazelEnvironment, started: float) -> int:
@@ -75,15 +72,10 @@ def _control(translated: arguments.Arguments, bazel: BazelEnvironment, started: 
 
             code = run_pytest(translated.for_pytest, scratch, others, bazel, started)
     except imports.PreloadError as error:
-        return _refuse(error)
+        return refuse(error)
     except infrastructure.InfrastructureFailure as failure:
         bazel.blame_infrastructure(failure.component, str(failure))
-        return _refuse(failure)
+        return refuse(failure)
     _bytecode.save()  # With the classes that only the controller needs.
     atexit._run_exitfuncs()
     return code
-
-
-def _refuse(error: Exception) -> int:
-    print(f"disttest: error: {error}", file=sys.stderr)
-    return USAGE_ERROR

@@ -13,6 +13,7 @@ import signal
 import sys
 import traceback
 
+from disttest._config.exit_codes import INTERNAL_ERROR
 from disttest._config.options import BadArgument, Options
 from disttest._launcher.arguments import Arguments
 from disttest._launcher.run.command_start import CommandStarter
@@ -23,7 +24,6 @@ PASSED_ON = {
     *processes.STOP_SIGNALS,
     *(signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH),
 }
-_INTERNAL_ERROR = 3
 _SHELLS_OFFSET = 128
 
 
@@ -33,7 +33,7 @@ def run(arguments: Arguments) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*PASSED_ON, signal.SIGCHLD})
     if (pid := os.fork()) == 0:
-        code = _INTERNAL_ERROR
+        code = INTERNAL_ERROR
         try:
             with contextlib.closing(CommandStarter(caller, set(mask))) as starter:
                 code = _control(arguments, starter)

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from disttest._config.bazel import BazelEnvironment
+from disttest._config.exit_codes import refuse
 from disttest._gang import held_store
 from disttest._gang.zygotes import Zygotes
 from disttest._launcher import split
@@ -86,7 +87,7 @@ class Server:
             self._become_controller(config, born.message, *map(Channel, born.fds))
             return None
         except InfrastructureFailure as failure:
-            print(f"disttest: error: {failure}", file=sys.stderr, flush=True)
+            refuse(failure)
         finally:
             if os.getpid() == server:
                 Zygote.close_all(zygotes.values())

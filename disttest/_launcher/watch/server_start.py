@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import signal
 import subprocess
-import sys
 import traceback
 
 from disttest._config import hash_seeds
+from disttest._config.exit_codes import refuse
 from disttest._launcher import second_zygote
 from disttest._launcher.arguments import Arguments
 from disttest._launcher.watch import messages
@@ -39,7 +39,7 @@ def main(fd: int, supervisor: int, arguments: Arguments, scratch: Scratch) -> No
 
         Server(channel, scratch, recorder, others).run_pytest(arguments.for_pytest)
     except (imports.PreloadError, infrastructure.InfrastructureFailure) as error:
-        print(f"disttest: error: {error}", file=sys.stderr)
+        refuse(error)
     except Exception:
         traceback.print_exc()
     processes.flush_output()

@@ -14,6 +14,7 @@ import sys
 import time
 
 from disttest._config.bazel import BazelEnvironment
+from disttest._config.exit_codes import INTERRUPTED
 from disttest._config.options import PLUGIN_PREFIX, BadArgument
 from disttest._hosts import membership
 from disttest._launcher.arguments import Arguments
@@ -25,7 +26,6 @@ from disttest._platform.scratch import Scratch
 from disttest._protocol.channel import Channel
 from disttest._protocol.imports import ImportPlan
 
-INTERRUPTED = 2
 # How long a run that has been told to stop may take to tear its fixtures down.
 _GRACE_SECONDS = 4.0
 _TICK = 0.1
