@@ -346,6 +346,7 @@ _OPTIONS_BY_FIELD: dict[str, Option] = {
     each.name: each.metadata["option"] for each in dataclasses.fields(Options) if each.metadata
 }
 OPTIONS = tuple(form for option in _OPTIONS_BY_FIELD.values() for form in option.forms)
+OPTION_BY_FLAG = {f"--{option.name}": option for option in OPTIONS}
 MARKER_ARGUMENTS = {
     # These select among the run's combinations, or have no option.
     "world_size": _SIZES,
@@ -372,8 +373,7 @@ def likely_meant(flag: str) -> str | None:
     import difflib
 
     name = flag.partition("=")[0].lower().replace("_", "-")
-    close = difflib.get_close_matches(name, [f"--{option.name}" for option in OPTIONS], 1, 0.8)
-    return next(iter(close), None)
+    return next(iter(difflib.get_close_matches(name, OPTION_BY_FLAG, 1, 0.8)), None)
 
 
 def uneven_split(size: int, nodes: int) -> str | None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from disttest._config import process_context
 from disttest._config.bazel import BazelEnvironment
-from disttest._config.options import OPTIONS, PLUGIN_PREFIX, BadArgument
+from disttest._config.options import OPTION_BY_FLAG, PLUGIN_PREFIX, BadArgument
 from disttest._config.program import Program
 from disttest._frozen import frozen
 
@@ -48,8 +48,8 @@ def help_text() -> str:
         "runs a script there in place of torchrun, or watches the ranks that a command starts.",
         epilog="Every other option goes to pytest: see pytest --help. Exit codes are pytest's.",
     )
-    for option in OPTIONS:
-        parser.add_argument(f"--{option.name}", **option.argparse_keywords)
+    for flag, option in OPTION_BY_FLAG.items():
+        parser.add_argument(flag, **option.argparse_keywords)
     return parser.format_help()
 
 
@@ -110,12 +110,11 @@ def _translate_variable(later: Sequence[str]) -> None:
 
 def _with_prefix(argv: Sequence[str]) -> list[str]:
     """Checks each option of ours, and spells it as one argument of the plugin."""
-    options = {f"--{option.name}": option for option in OPTIONS}
     result = []
     tokens = iter(argv)
     for token in tokens:
         flag, equals, value = token.partition("=")
-        option = options.get(flag.replace(PLUGIN_PREFIX, "--", 1))
+        option = OPTION_BY_FLAG.get(flag.replace(PLUGIN_PREFIX, "--", 1))
         if option is None:
             result.append(token)
             continue

@@ -11,11 +11,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from disttest._config.options import OPTIONS, PLUGIN_PREFIX, BadArgument, likely_meant
+from disttest._config.options import OPTION_BY_FLAG, PLUGIN_PREFIX, BadArgument, likely_meant
 from disttest._config.program import Program
 
 USAGE = "disttest run [options] SCRIPT [ARG...]\n       disttest run [options] -- COMMAND..."
-_OWN = {f"--{option.name}": option for option in OPTIONS}
 _PYTESTS_WITH_VALUE = ("--junitxml", "--junit-xml", "--color", "--tb", "-o", "-p", "-r", "-W")
 _FOR_COMMANDS = ("allow", "backend", "case-timeout", "report-dir", "sanitize")
 _TORCHRUNS = {
@@ -38,7 +37,7 @@ def split(argv: Sequence[str]) -> tuple[list[str], Program]:
     while rest and rest[0].startswith("-") and rest[0] not in ("--", "-m"):
         options.append(word := rest.pop(0))
         _refuse_if_foreign(_flag(word))
-        own = _OWN.get(_flag(word))
+        own = OPTION_BY_FLAG.get(_flag(word))
         takes_value = own.metavar is not None if own else word in _PYTESTS_WITH_VALUE
         if takes_value and "=" not in word and rest[:1] != ["--"]:
             options += rest[:1]
@@ -72,7 +71,7 @@ def _refuse_if_foreign(flag: str) -> None:
             f"{flag} is an option of torchrun. {remedy}. Or let torchrun start the ranks: "
             "disttest run -- torchrun ..."
         )
-    if flag not in _OWN and (meant := likely_meant(flag)):
+    if flag not in OPTION_BY_FLAG and (meant := likely_meant(flag)):
         raise BadArgument(f"unknown option {flag}. Did you mean {meant}?")
 
 
@@ -91,7 +90,7 @@ def _command(words: list[str], options: Sequence[str]) -> Program:
             remedy = "Check its spelling, and that it is on PATH"
         raise BadArgument(f"cannot run {name}: there is no such command. {remedy}")
     for flag in map(_flag, options):
-        if flag in _OWN and _OWN[flag].name not in _FOR_COMMANDS:
+        if flag in OPTION_BY_FLAG and OPTION_BY_FLAG[flag].name not in _FOR_COMMANDS:
             raise BadArgument(
                 f"{flag} cannot apply to a command, which starts its own ranks. Leave it out, or "
                 f"have disttest start them: disttest run {flag} ... SCRIPT"
@@ -115,7 +114,7 @@ def _script(path: str, module: str | None, arguments: list[str]) -> Program:
         name = flag.removeprefix("--")
         is_known = any(f"--{each}".encode() in source for each in (name, name.replace("-", "_")))
         # Most scripts that take a seed have the option from a library.
-        if flag in _OWN and not is_known and name != "seed":
+        if flag in OPTION_BY_FLAG and not is_known and name != "seed":
             raise BadArgument(
                 f"{flag} comes after {module or path}, which does not seem to have that option. "
                 "For disttest, put it first. For the script, put -- right after its name"
