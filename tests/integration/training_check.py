@@ -32,6 +32,8 @@ def test_correct_training_passes(run):
         ("lightning_rate", "ReplicaMismatch", ("fit",), "step 1: its learning rate was 0.2"),
         ("lightning_same_data", "SameData", ("fit",), "the same batches"),
         ("lightning_padding", "CollectiveWarning", ("fit",), "repeats 1 of the 3 samples"),
+        ("lightning_own_shares_overlap", "SamplerMismatch", ("fit_on",), "overlap"),
+        ("lightning_workers_repeat", "SameData", ("fit_on",), "the 2 workers"),
         ("trainer_round_ddp", "ReplicaMismatch", (), "step 1: this forward pass went round"),
         ("trainer_same_data", "SameData", ("run_trainer",), "the same batches"),
     ],

@@ -1,5 +1,7 @@
 """Training behind real frameworks, at world size 2. `# here` is the line to blame."""
 
+import random
+
 import lightning
 import torch
 import torch.distributed as dist
@@ -7,7 +9,7 @@ import transformers
 from accelerate import Accelerator
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, random_split
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, random_split
 
 from tests.support.frameworks import devices_of, on_cpu
 
@@ -209,3 +211,39 @@ def test_trainer_same_data(world):
             return DataLoader(self.train_dataset, 2)
 
     run_trainer(world, Unsplit)
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def fit_on(world, loader):
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    options |= {"strategy": "ddp", "max_epochs": 1, "use_distributed_sampler": False}
+    lightning.Trainer(**devices_of(world), **options).fit(Regression(), loader)  # here
+
+
+def own_share(world, seed):
+    order = random.Random(seed).sample(range(256), 256)[world.rank :: world.size]
+    return DataLoader(torch.linspace(0, 1, 1024).view(256, 4), 32, sampler=order)
+
+
+def streamed(rows, workers):
+    return DataLoader(Stream(rows), 2, num_workers=workers, multiprocessing_context="fork")
+
+
+def test_legal_lightning_with_its_own_shares(world):
+    fit_on(world, own_share(world, seed=0))
+    fit_on(world, streamed(ROWS[world.rank :: world.size], workers=1))
+
+
+def test_lightning_own_shares_overlap(world):
+    fit_on(world, own_share(world, seed=world.rank))
+
+
+def test_lightning_workers_repeat(world):
+    fit_on(world, streamed(ROWS[world.rank :: world.size], workers=2))
