@@ -10,7 +10,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import pytest
 
@@ -29,6 +29,7 @@ from disttest._evidence.records import RankRecord
 from disttest._evidence.rows import Row
 from disttest._platform import pytest_private
 from disttest._platform.gpu.placement import shared_memory_note
+from disttest._platform.infrastructure import InfrastructureFailure
 from disttest._protocol import events
 from disttest._report import summary
 from disttest._report.artifacts import DEFAULT_FOLDER, Artifacts
@@ -57,6 +58,13 @@ class Reporter:
             is_private=given == self._bazel.outputs_dir is not None
             and not hasattr(config, "workerinput"),
         )
+
+    def stop(self, failure: InfrastructureFailure) -> NoReturn:
+        self._bazel.blame_infrastructure(failure.component, str(failure))
+        message = f"infrastructure failure: {failure}"
+        # Or the JUnit file would show no failure.
+        pytest_private.add_junit_error(self._config, failure.component, message)
+        raise pytest.UsageError(message) from None
 
     def without_ranks(self, item: pytest.Item) -> list[pytest.TestReport]:
         plan = item.stash[PLAN]

@@ -7,11 +7,9 @@ import contextlib
 import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
 
 import pytest
 
-from disttest._config.bazel import BazelEnvironment
 from disttest._config.options import LARGEST_WORLD, Options
 from disttest._controller import expansion, torch_classes
 from disttest._controller.attempts import Attempts, Result, TorchCase
@@ -83,7 +81,7 @@ class Runner:
                 ranks = LARGEST_WORLD if torchs else max(sizes)
                 self._pool.zygotes.prepare_for(planned + torchs, self._options, ranks)
         except InfrastructureFailure as failure:
-            self._stop(failure)
+            self._reporter.stop(failure)
 
     def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         hooks = item.ihook
@@ -111,7 +109,7 @@ class Runner:
         try:
             return (yield)
         except InfrastructureFailure as failure:
-            self._stop(failure)
+            self._reporter.stop(failure)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -190,13 +188,6 @@ class Runner:
 
     def _notify_stuck(self, records: Sequence[RankRecord], rows: Sequence[Row]) -> None:
         self._reporter.notify_stuck(self._running, records, rows)
-
-    def _stop(self, failure: InfrastructureFailure) -> NoReturn:
-        BazelEnvironment.read().blame_infrastructure(failure.component, str(failure))
-        message = f"infrastructure failure: {failure}"
-        # Or the JUnit file would show no failure.
-        pytest_private.add_junit_error(self._config, failure.component, message)
-        raise pytest.UsageError(message) from None
 
     def _tear_down_local_fixtures(
         self, nextitem: pytest.Item | None, teardown: pytest.TestReport

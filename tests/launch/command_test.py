@@ -316,3 +316,15 @@ def test_bad_arguments(start, end, args, words):
     ended = end(start(*args))
     assert ended.code == 4
     assert words in ended.errors
+
+
+def test_a_failure_of_the_machine_is_in_the_xml_and_told_to_bazel(tmp_path):
+    xml, blamed = tmp_path / "junit.xml", tmp_path / "blamed"
+    variables = {"TEST_TMPDIR": tmp_path / "missing", "TEST_INFRASTRUCTURE_FAILURE_FILE": blamed}
+    command = [sys.executable, "-m", "disttest", "run", f"--junitxml={xml}", "--", "true"]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=user_environment(**variables), timeout=PATIENCE
+    )
+    assert done.returncode == 4
+    assert [case.outcome for case in read_junit(xml).values()] == ["error"]
+    assert "temporary folder" in blamed.read_text()

@@ -76,7 +76,7 @@ class CommandSession:
         except BadArgument as error:
             raise pytest.UsageError(error) from None
         except InfrastructureFailure as failure:
-            raise pytest.UsageError(f"infrastructure failure: {failure}") from None
+            reporter.stop(failure)
         for report in reporter.reports(item, result, started.time):
             item.ihook.pytest_runtest_logreport(report=report)
         reporter.write_page()
