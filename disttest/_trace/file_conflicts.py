@@ -85,7 +85,8 @@ class _Globs:
             # A glob may be lazy, so after a call it may have listed its folder later.
             last = self._last.get(event.rank)
             if last and last[0].point[0] == event.point[0] and _matches(operation, last[1]):
-                self.first_read.setdefault(last[0], operation.path)
+                self.first_read[last[0]] = operation.path
+                del self._last[event.rank]  # A data set's further reads need no matching.
 
 
 class Conflicts:
