@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.doc_examples import assert_shown, consoles, write_examples
 from tests.support.runs import ROOT, run_disttest
@@ -104,8 +105,9 @@ def test_the_option_counts_a_test_that_saves_nothing(run):
 
 def test_the_manual_shows_the_real_report(run):
     [(_, shown)] = consoles("resume.md")
-    # torch 2.16 has another error for an empty file.
-    assert_shown(shown, run["test_train"].text.replace("UnpicklingError", "EOFError"))
+    if torch.__version__ >= "2.16":  # It has another error for an empty file.
+        shown = shown.replace("EOFError", "UnpicklingError")
+    assert_shown(shown, run["test_train"].text)
 
 
 def test_a_search_that_is_cut_short_reports_what_it_has_found():
