@@ -53,7 +53,8 @@ def _finding(races: list[FileRace]) -> Finding:
         verb, thing = "gives", "it other bytes"
     folder = os.path.dirname(changed)
     if race.hazard is Hazard.LEFT_OUT:
-        thing = os.path.relpath(changed, folder := os.path.commonpath((use.path, changed)))
+        folder = os.path.commonpath((os.path.dirname(use.path), changed))
+        thing = os.path.relpath(changed, folder)
     summary = (
         f"{use.action.value} {os.path.relpath(use.path, folder)}, but rank "
         f"{race.other_rank} {verb} {thing}{wording.at(change.site)}, and nothing orders the two"

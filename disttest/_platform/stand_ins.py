@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import functools
 import io
 import os
@@ -53,8 +54,9 @@ def share_open() -> None:
         setattr(sys.modules[module], name, io.open)
 
     def give_numpy() -> None:
-        """For savetxt and loadtxt."""
-        sys.modules["numpy.lib._datasource"]._file_openers._file_openers[None] = io.open
+        """For savetxt and loadtxt. A NumPy without these private names must not end the rank."""
+        with contextlib.suppress(AttributeError):
+            sys.modules["numpy.lib._datasource"]._file_openers._file_openers[None] = io.open
 
     builtins.open = io.open
     when_imported("tarfile", functools.partial(give, "tarfile", "bltn_open"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import collections
 import enum
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
@@ -35,7 +36,7 @@ class Hazard(enum.Enum):
     UNKNOWN_BYTES = enum.auto()
     """They may or may not be different."""
     LEFT_OUT = enum.auto()
-    """A glob has missed a file that is like one which it found."""
+    """A glob or a listing has missed a file that is like one which it found."""
 
 
 class FileRace(NamedTuple):
@@ -59,7 +60,7 @@ class _Role(enum.Enum):
     SHOWS = enum.auto()
     """It shows that the path exists."""
     BEGINS = enum.auto()
-    """It writes a new file in place. The key is its line, and no path."""
+    """It writes a new file, or renames one into place. The key is its line, and no path."""
 
 
 _Entry = tuple[Event, FileOperation]
@@ -67,7 +68,7 @@ _Key = tuple[_Role, Hashable]
 
 
 class _Globs:
-    """The globs whose ranks went on to read what they found."""
+    """The globs and listings whose ranks went on to read what they found."""
 
     def __init__(self) -> None:
         self.first_read: dict[Event, str] = {}
@@ -77,7 +78,7 @@ class _Globs:
         self._last: dict[int, _Entry] = {}
 
     def note(self, event: Event, operation: FileOperation) -> None:
-        if operation.action is Action.GLOB:
+        if operation.takes_all:
             self._last[event.rank] = event, operation
             self.lines.add((event.rank, operation.site))
         elif operation.action is Action.READ:
@@ -128,8 +129,8 @@ class Conflicts:
         """Those in which that event is the use."""
         use = event.what
         if isinstance(use, FileOperation) and use.action in _USES and not use.only_signals:
-            hazards = self._hazards_to_glob if use.action is Action.GLOB else self._hazards
-            for hazard, (other, change) in hazards(event, use):
+            own = () if use.action is Action.GLOB else self._hazards(event, use)
+            for hazard, (other, change) in (*own, *self._hazards_to_glob(event, use)):
                 yield FileRace(hazard, event.rank, use, other.rank, change)
 
     def _hazards(self, event: Event, use: FileOperation) -> Iterator[tuple[Hazard, _Entry]]:
@@ -166,13 +167,20 @@ class Conflicts:
     def _hazards_to_glob(self, event: Event, use: FileOperation) -> Iterator[tuple[Hazard, _Entry]]:
         """One rank merges the files that all write at one line, and may be too early for some."""
         globs = self._globs
-        makers = self._index.get((_Role.MAKES, globs.first_read.get(event)), {})
+        if (read := globs.first_read.get(event)) is None:
+            return
+        makers = self._index.get((_Role.MAKES, read), {})
         for site in {making.site for entries in makers.values() for _, making in entries}:
             for other, change in self._unordered(event, _Role.BEGINS, site):
                 # Ranks that run the same glob may each pick their own files from it.
                 is_merge = (other.rank, use.site) not in globs.lines
-                is_missed = (event.rank, change.path) not in globs.paths_read
-                if is_merge and is_missed and _matches(change, use):
+                if change.action is Action.RENAME:  # A reader alone may want just the latest.
+                    is_missed = event.rank in self._index[_Role.BEGINS, site]
+                else:  # If it was read, that is a race of its own.
+                    is_missed = (event.rank, change.path) not in globs.paths_read
+                # The program's own filter of a listing is not known.
+                is_alike = use.action is Action.GLOB or _stem(change.path) == _stem(read)
+                if is_merge and is_missed and is_alike and _matches(change, use):
                     yield Hazard.LEFT_OUT, (other, change)
 
     def _knows_of(self, use: Event, path: str, making: FileOperation) -> bool:
@@ -197,12 +205,19 @@ class Conflicts:
 
 
 def _matches(operation: FileOperation, glob: FileOperation) -> bool:
-    """PurePath.match would take `**` for a single folder."""
+    if glob.action is Action.LIST:
+        return glob.path in folders_of(operation.path)
+    # PurePath.match would take `**` for a single folder.
     start, recurses, end = glob.path.rpartition("/**/")
     path = PurePath(operation.path)
     return path.match(end) and (
         not recurses or any(each.match(start or "/") for each in path.parents)
     )
+
+
+def _stem(path: str) -> str:
+    """What the paths of all ranks have in common."""
+    return re.sub(r"\d+", "0", path)
 
 
 def _count_before(entries: Sequence[_Entry], use: Event) -> int:
@@ -225,7 +240,7 @@ def _roles(operation: FileOperation) -> Iterator[_Key]:
         return
     if operation.is_new or action is Action.RENAME:
         yield _Role.MAKES, path
-    if operation.is_new and action in (Action.WRITE, Action.APPEND):
+    if (operation.is_new and action in (Action.WRITE, Action.APPEND)) or action is Action.RENAME:
         yield _Role.BEGINS, operation.site
     if action in (Action.WRITE, Action.RENAME):
         yield _Role.REPLACES, path

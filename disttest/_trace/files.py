@@ -76,6 +76,8 @@ class FileOperation(NamedTuple):
     has_failed: bool = False
     needs_no_folder: bool = False
     """It makes the folders that are missing, or copes with a path that is."""
+    takes_all: bool = False
+    """It is a glob or a listing whose caller goes through what it finds."""
     only_signals: bool = False
     """It is part of a lock, so it may order other operations but conflicts with none."""
     beside_rpc: bool = False

@@ -34,6 +34,11 @@ WORDS = {
     "test_merged_before_all_have_written": r"looks for \*.json, but rank 1 writes 1.json",
     "test_merged_from_folders_too_soon": r"looks for \*/loss, but rank 1 writes 1/loss",
     "test_merged_from_a_tree_too_soon": r"looks for \*\*/\*.json, but rank 1 writes 1.json",
+    "test_merged_from_a_listing_too_soon": "lists out, but rank 1 writes out/rank1.json",
+    "test_merged_from_listed_folders_too_soon": "lists out, but rank 1 writes out/1/loss",
+    "test_copied_before_all_have_saved": "lists out, but rank 1 writes out/1.pt",
+    "test_merged_before_all_have_renamed": r"looks for \*.json, but rank 1 replaces 1.json",
+    "test_merged_after_all_happen_to_have_renamed": r"looks for \*.json, but rank 1 replaces 1",
     "test_download_by_one": "reads data, but rank 0 replaces it",
     **dict.fromkeys(
         (

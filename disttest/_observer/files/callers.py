@@ -68,6 +68,22 @@ class Caller(NamedTuple):
         return module in ("glob", "os") or (module, function) == ("pathlib", "_scandir")
 
     @property
+    def picks(self) -> bool:
+        """Whether it wants only certain of the paths that it finds."""
+        path = self.frame.f_code.co_filename
+        is_users = owner_of(path) is Owner.USER
+        return is_users and self.frame.f_lineno in statements_in(path).picked_from
+
+    @property
+    def goes_through_listing(self) -> bool:
+        """Whether it takes the files that a folder has, as a merge or a copy does."""
+        if self.innermost.f_globals.get("__name__") in ("shutil", "tarfile"):
+            return self.innermost.f_code.co_name in ("copytree", "add")
+        path = self.frame.f_code.co_filename
+        is_users = owner_of(path) is Owner.USER and not self.globs
+        return is_users and self.frame.f_lineno in statements_in(path).iterated and not self.picks
+
+    @property
     def asserts(self) -> bool:
         code = self.frame.f_code
         return owner_of(code.co_filename) is Owner.USER and self.frame.f_lineno in _assertions(code)

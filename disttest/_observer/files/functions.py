@@ -107,7 +107,9 @@ class Files:
         polls = action is Action.POLL or caller.polls(is_look=action is Action.LIST)
         may_be_missing = caller.globs or (action is not Action.ASSERT and caller.tolerates_absence)
         action = Action.POLL if polls else action
-        self._log.record(action, path, caller, now(), needs_no_folder=may_be_missing)
+        takes_all = action is Action.LIST and caller.goes_through_listing
+        details = {"needs_no_folder": may_be_missing, "takes_all": takes_all}
+        self._log.record(action, path, caller, now(), **details)
 
     def _open(self, original: _Function, /, *args: Any, **kwargs: Any) -> Any:
         mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
@@ -177,7 +179,7 @@ class Files:
 
     def _note_glob(self, pattern: str, caller: Caller) -> None:
         if not caller.polls(is_look=True):
-            self._log.record(Action.GLOB, pattern, caller, now())
+            self._log.record(Action.GLOB, pattern, caller, now(), takes_all=not caller.picks)
 
     def _make_folder(self, original: _Function, /, *args: Any, **kwargs: Any) -> Any:
         if (subject := self._subject(args, kwargs)) is None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 _LOOKS = ("exists", "lexists", "isdir", "isfile", "islink", "is_dir", "is_file", "is_symlink")
 _CHANGES = ("makedirs", "mkdir", "remove", "rename", "replace", "rmtree", "unlink")
 _MISSING = ("FileNotFoundError", "FileExistsError", "OSError", "IOError")
+_SCOPES = (ast.Module, ast.FunctionDef)
 # A longer `try` is not there for one operation.
 _LONGEST_TRY = 8
 
@@ -25,6 +26,10 @@ class Statements(NamedTuple):
     """A look at a path decides on a change of it, which fails if another process comes first."""
     deciding: frozenset[int]
     """Inside a `while` loop, they may be what ends it."""
+    iterated: frozenset[int]
+    """They give a `for` loop or a comprehension its items, at once or through a variable."""
+    picked_from: frozenset[int]
+    """Such a loop takes only the items that the rank's number chooses."""
 
 
 @functools.lru_cache(256)
@@ -38,7 +43,10 @@ def statements_in(path: str) -> Statements:
     guards = (node.test.lineno for node in nodes if isinstance(node, ast.If) and _is_guard(node))
     loops = (node for node in nodes if isinstance(node, ast.While))
     deciding = frozenset(line for loop in loops for line in _deciding_lines(loop))
-    return Statements(tolerant, frozenset(guards) - tolerant, deciding)
+    sources = [each for node in nodes if isinstance(node, _SCOPES) for each in _sources_in(node)]
+    iterated = frozenset(line for line, _ in sources)
+    picked_from = frozenset(line for line, picks in sources if picks)
+    return Statements(tolerant, frozenset(guards) - tolerant, deciding, iterated, picked_from)
 
 
 def _tolerant_lines(node: ast.AST) -> range:
@@ -78,6 +86,34 @@ def _deciding_lines(loop: ast.While) -> Iterator[int]:
     for each in ast.walk(loop):
         if isinstance(each, ast.Assign) and tested.intersection(_names(each.targets[0])):
             yield from _lines(each)
+
+
+def _sources_in(scope: ast.AST) -> Iterator[tuple[int, bool]]:
+    """Each line that gives a loop its items, and whether the loop picks among them."""
+    nodes = list(_nodes_in(scope))
+    assignments = [each for each in nodes if isinstance(each, ast.Assign)]
+    for loop in (each for each in nodes if isinstance(each, ast.For | ast.comprehension)):
+        if isinstance(loop, ast.For):
+            tests = [each.test for each in loop.body if isinstance(each, ast.If)]
+        else:
+            tests = loop.ifs
+        picks = any(_picks(each, set(_names(loop.target))) for each in tests)
+        names = set(_names(loop.iter))
+        given = (each.value for each in assignments if names.intersection(_names(each.targets[0])))
+        yield from ((line, picks) for each in (loop.iter, *given) for line in _lines(each))
+
+
+def _nodes_in(scope: ast.AST) -> Iterator[ast.AST]:
+    """Without those of the functions in it."""
+    todo = [scope]
+    while todo:
+        yield (node := todo.pop())
+        todo += (each for each in ast.iter_child_nodes(node) if not isinstance(each, _SCOPES))
+
+
+def _picks(test: ast.expr, items: set[str]) -> bool:
+    words = {getattr(each, "id", getattr(each, "attr", "")) for each in ast.walk(test)}
+    return not items.isdisjoint(words) and any("rank" in each.lower() for each in words - items)
 
 
 def _lines(node: ast.stmt | ast.expr) -> range:

@@ -178,21 +178,63 @@ def test_looking_for_a_checkpoint_to_resume_from(world):
     assert not [*glob.glob(f"{world.tmp_path}/saved/*"), *world.tmp_path.glob("saved/*")]
 
 
-@pytest.mark.parametrize("by", ["pattern", "filter", "barrier", "renames", "lazy glob"])
+@pytest.mark.parametrize("by", ["pattern", "filter", "barrier", "lazy glob"])
 def test_a_glob_beside_the_files_of_others(world, in_turn, by):  # noqa: F811
     folder, own = world.tmp_path, world.tmp_path / f"{world.rank}.json"
     lazy = glob.iglob(f"{folder}/*.json") if by == "lazy glob" and world.rank == 0 else ()
     with in_turn():
-        (written := own.with_suffix(".part") if by == "renames" else own).write_text("1")
-        if by == "renames":
-            written.replace(own)
-        if by == "filter" or (world.rank == 0 and by in ("pattern", "renames")):
+        own.write_text("1")
+        if by == "filter" or (world.rank == 0 and by == "pattern"):
             found = folder.glob("0*.json" if by == "pattern" else "*.json")
             assert [each.read_text() for each in found if each == own] == ["1"]
     dist.barrier()
     if world.rank == 0:
         found = [each for each in lazy if each == str(own)] or folder.glob("*.json")
         assert all(Path(each).read_text() for each in found)
+
+
+def pick_by_rank(folder, rank):
+    names = glob.glob(f"{folder}/*.json")
+    return [Path(each).read_text() for each in names if each.endswith(f"{rank}.json")]
+
+
+def pick_from_a_listing(folder, rank):
+    for each in folder.iterdir():
+        if each.name != f"{rank}.json":
+            continue
+        yield each.read_text()
+
+
+def show_the_listing(folder, rank):
+    print(os.listdir(folder))
+    return [(folder / f"{rank}.json").read_text()]
+
+
+def list_for_another_kind(folder, rank):
+    return [each.read_text() for each in folder.iterdir() if each.name.startswith("config")]
+
+
+@pytest.mark.parametrize(
+    "read", [pick_by_rank, pick_from_a_listing, show_the_listing, list_for_another_kind]
+)
+def test_one_rank_looks_among_the_files_of_all(world, in_turn, read):  # noqa: F811
+    with in_turn():
+        for name in [world.rank, *["config"] * (world.rank == 0)]:
+            (world.tmp_path / f"{name}.json").write_text("1")
+        if world.rank == 0:
+            assert list(read(world.tmp_path, world.rank)) == ["1"]
+
+
+def test_a_reader_takes_the_latest_that_is_there(world, in_turn):  # noqa: F811
+    for step in range(2):
+        if step:
+            dist.barrier()
+        with in_turn([1, 2, 0]) if step else contextlib.nullcontext():
+            if world.rank == 0:
+                torch.save(step, world.tmp_path / "part")
+                os.replace(world.tmp_path / "part", world.tmp_path / f"{step}.pt")
+            elif step:
+                assert torch.load(max(each for each in world.tmp_path.glob("*.pt"))) == 0
 
 
 def test_all_write_the_same(world):

@@ -78,6 +78,49 @@ def test_merged_from_a_tree_too_soon(world, folder, in_turn):
             [each.read_text() for each in folder.rglob("*.json")]  # use
 
 
+def test_merged_from_a_listing_too_soon(world, folder, in_turn):
+    (folder := folder / "out").mkdir(exist_ok=True)
+    with in_turn():
+        (folder / f"rank{world.rank}.json").write_text("1")  # change
+        if world.rank == 0:
+            names = sorted(os.listdir(folder))  # use
+            for name in names:
+                if name.startswith("rank"):
+                    (folder / name).read_text()
+
+
+def test_merged_from_listed_folders_too_soon(world, folder, in_turn):
+    with in_turn():
+        (own := folder / "out" / str(world.rank)).mkdir(parents=True)
+        torch.save(1, own / "loss")  # change
+        if world.rank == 0:
+            [torch.load(each / "loss") for each in (folder / "out").iterdir()]  # use
+
+
+def test_copied_before_all_have_saved(world, folder, in_turn):
+    (folder / "out").mkdir(exist_ok=True)
+    with in_turn():
+        torch.save(1, folder / "out" / f"{world.rank}.pt")  # change
+        if world.rank == 0:
+            shutil.copytree(folder / "out", folder / "best")  # use
+
+
+def test_merged_before_all_have_renamed(world, folder, in_turn):
+    with in_turn():
+        (own := folder / f"{world.rank}.part").write_text("1")
+        own.replace(own.with_suffix(".json"))  # change
+        if world.rank == 0:
+            [each.read_text() for each in folder.glob("*.json")]  # use
+
+
+def test_merged_after_all_happen_to_have_renamed(world, folder, in_turn):
+    with in_turn([1, 0]):
+        (own := folder / f"{world.rank}.part").write_text("1")
+        own.replace(own.with_suffix(".json"))  # change
+        if world.rank == 0:
+            [each.read_text() for each in folder.glob("*.json") if each.is_file()]  # use
+
+
 def test_load_after_save(world, folder, in_turn):
     with in_turn():
         if world.rank == 0:
