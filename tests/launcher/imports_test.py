@@ -46,6 +46,12 @@ def site(tmp_path_factory):
             THREAD = threading.Thread(target=threading.Event().wait, daemon=True)
             THREAD.start()
         """,
+        starts_cuda="""
+            import contextlib, torch
+            with contextlib.suppress(Exception):
+                torch.cuda.init()
+            PID = _os.getpid()
+        """,
         uses_own_module="import own_module",
         uses_stub="try: import optional\nexcept ImportError: optional = None",
         shadowed="WHOSE = 'installed'",

@@ -26,6 +26,26 @@ dist.init_process_group("gloo")
 print("said once")
 disttest.track(total=dist.get_world_size() / 2)
 """
+NOTE_THE_CONTROLLER = """
+import os, pathlib
+
+def pytest_report_header():
+    pathlib.Path("controller").write_text(str(os.getpid()))
+"""
+SIGNAL_WHEN_ALONE = """
+import os, pathlib, signal, disttest
+earlier = []
+
+def test_first():
+    earlier.append(1)
+
+def test_tracks(world):
+    disttest.track(loss=1.0)
+    if not earlier:
+        if world.rank == 0:
+            os.kill(int(pathlib.Path("controller").read_text()), signal.SIGTERM)
+        signal.pause()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +160,14 @@ def test_a_script_is_compared_and_its_output_is_shown_once(tmp_path):
 def test_what_cannot_work_is_refused(arguments, words, tmp_path):
     run = run_disttest(*arguments, cwd=tmp_path, env={"XML_OUTPUT_FILE": tmp_path / "junit.xml"})
     assert run.code == 4 and words in run.output, run.output
+
+
+def test_a_signal_in_the_run_apart_from_other_tests_is_no_failure_of_that_run(tmp_path):
+    (tmp_path / "conftest.py").write_text(NOTE_THE_CONTROLLER)
+    (tmp_path / "alone_test.py").write_text(SIGNAL_WHEN_ALONE)
+    run = run_disttest("--same-as-one-rank", cwd=tmp_path)
+    assert "SIGTERM arrived" in run["test_tracks"].first_line, run.output
+    assert "failed when it ran alone" not in run.output
 
 
 def test_track_takes_only_numbers_and_tensors():

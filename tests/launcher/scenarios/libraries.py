@@ -15,6 +15,7 @@ import pytest
 import rewritten
 import sets_variable
 import shadowed
+import starts_cuda
 import starts_thread
 import torch.distributed as dist
 import tracker
@@ -51,7 +52,7 @@ def expectations(world):
     assert starts_thread.THREAD in threading.enumerate() and starts_thread.THREAD.is_alive()
     assert os.environ["SET_BY_LIBRARY"] == "yes"
     assert sets_variable.__name__ in sys.modules
-    assert os.getpid() == own_module.PID
+    assert os.getpid() == own_module.PID == starts_cuda.PID
     assert uses_own_module.own_module is own_module
     assert shadowed.WHOSE == "the project's"
     assert uses_stub.optional is sys.modules["optional"]
