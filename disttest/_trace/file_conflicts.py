@@ -78,13 +78,15 @@ class _Globs:
         self._last: dict[int, _Entry] = {}
 
     def note(self, event: Event, operation: FileOperation) -> None:
+        last = self._last.get(event.rank)
         if operation.takes_all:
-            self._last[event.rank] = event, operation
+            # Of a walk's listings, the first is the one that may miss a rank's folder.
+            if not (last and _descends(last, (event, operation))):
+                self._last[event.rank] = event, operation
             self.lines.add((event.rank, operation.site))
         elif operation.action is Action.READ:
             self.paths_read.add((event.rank, operation.path))
             # A glob may be lazy, so after a call it may have listed its folder later.
-            last = self._last.get(event.rank)
             if last and last[0].point[0] == event.point[0] and _matches(operation, last[1]):
                 self.first_read[last[0]] = operation.path
                 del self._last[event.rank]  # A data set's further reads need no matching.
@@ -213,6 +215,13 @@ def _matches(operation: FileOperation, glob: FileOperation) -> bool:
     return path.match(end) and (
         not recurses or any(each.match(start or "/") for each in path.parents)
     )
+
+
+def _descends(outer: _Entry, inner: _Entry) -> bool:
+    """Whether one line lists a folder and then, with no call between, a folder in it."""
+    (event, listing), (later, other) = outer, inner
+    is_one_walk = (event.point[0], listing.site) == (later.point[0], other.site)
+    return is_one_walk and listing.action is Action.LIST and _matches(other, listing)
 
 
 def _stem(path: str) -> str:

@@ -36,6 +36,8 @@ WORDS = {
     "test_merged_from_a_tree_too_soon": r"looks for \*\*/\*.json, but rank 1 writes 1.json",
     "test_merged_from_a_listing_too_soon": "lists out, but rank 1 writes out/rank1.json",
     "test_merged_from_listed_folders_too_soon": "lists out, but rank 1 writes out/1/loss",
+    "test_merged_by_a_walk_too_soon": "lists out, but rank 1 writes out/1/loss",
+    "test_archived_before_all_have_saved": "lists out, but rank 1 writes out/1.pt",
     "test_copied_before_all_have_saved": "lists out, but rank 1 writes out/1.pt",
     "test_merged_before_all_have_renamed": r"looks for \*.json, but rank 1 replaces 1.json",
     "test_merged_after_all_happen_to_have_renamed": r"looks for \*.json, but rank 1 replaces 1",

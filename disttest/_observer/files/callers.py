@@ -77,10 +77,12 @@ class Caller(NamedTuple):
     @property
     def goes_through_listing(self) -> bool:
         """Whether it takes the files that a folder has, as a merge or a copy does."""
-        if self.innermost.f_globals.get("__name__") in ("shutil", "tarfile"):
+        module = self.innermost.f_globals.get("__name__")
+        if module in ("shutil", "tarfile"):
             return self.innermost.f_code.co_name in ("copytree", "add")
         path = self.frame.f_code.co_filename
-        is_users = owner_of(path) is Owner.USER and not self.globs
+        # A glob is recorded with its pattern, but os.walk only by its listings.
+        is_users = owner_of(path) is Owner.USER and (module == "os" or not self.globs)
         return is_users and self.frame.f_lineno in statements_in(path).iterated and not self.picks
 
     @property

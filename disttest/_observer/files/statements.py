@@ -92,14 +92,16 @@ def _sources_in(scope: ast.AST) -> Iterator[tuple[int, bool]]:
     """Each line that gives a loop its items, and whether the loop picks among them."""
     nodes = list(_nodes_in(scope))
     assignments = [each for each in nodes if isinstance(each, ast.Assign)]
-    for loop in (each for each in nodes if isinstance(each, ast.For | ast.comprehension)):
+    loops = [each for each in nodes if isinstance(each, ast.For | ast.comprehension)]
+    for loop in loops:
         if isinstance(loop, ast.For):
             tests = [each.test for each in loop.body if isinstance(each, ast.If)]
         else:
             tests = loop.ifs
         picks = any(_picks(each, set(_names(loop.target))) for each in tests)
         names = set(_names(loop.iter))
-        given = (each.value for each in assignments if names.intersection(_names(each.targets[0])))
+        given = [each.value for each in assignments if names.intersection(_names(each.targets[0]))]
+        given += (each.iter for each in loops if names.intersection(_names(each.target)))
         yield from ((line, picks) for each in (loop.iter, *given) for line in _lines(each))
 
 

@@ -205,6 +205,11 @@ def pick_from_a_listing(folder, rank):
         yield each.read_text()
 
 
+def pick_from_a_walk(folder, rank):
+    for root, _, names in os.walk(folder):
+        yield from (Path(root, each).read_text() for each in names if each == f"{rank}.json")
+
+
 def show_the_listing(folder, rank):
     print(os.listdir(folder))
     return [(folder / f"{rank}.json").read_text()]
@@ -215,7 +220,8 @@ def list_for_another_kind(folder, rank):
 
 
 @pytest.mark.parametrize(
-    "read", [pick_by_rank, pick_from_a_listing, show_the_listing, list_for_another_kind]
+    "read",
+    [pick_by_rank, pick_from_a_listing, pick_from_a_walk, show_the_listing, list_for_another_kind],
 )
 def test_one_rank_looks_among_the_files_of_all(world, in_turn, read):  # noqa: F811
     with in_turn():

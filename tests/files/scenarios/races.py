@@ -97,6 +97,25 @@ def test_merged_from_listed_folders_too_soon(world, folder, in_turn):
             [torch.load(each / "loss") for each in (folder / "out").iterdir()]  # use
 
 
+def test_merged_by_a_walk_too_soon(world, folder, in_turn):
+    with in_turn():
+        (own := folder / "out" / str(world.rank)).mkdir(parents=True)
+        torch.save(1, own / "loss")  # change
+        if world.rank == 0:
+            for root, _, names in os.walk(folder / "out"):  # use
+                for name in names:
+                    torch.load(os.path.join(root, name))
+
+
+def test_archived_before_all_have_saved(world, folder, in_turn):
+    (folder / "out").mkdir(exist_ok=True)
+    with in_turn():
+        torch.save(1, folder / "out" / f"{world.rank}.pt")  # change
+        if world.rank == 0:
+            with tarfile.open(folder / "out.tar", "w") as archive:
+                archive.add(folder / "out")  # use
+
+
 def test_copied_before_all_have_saved(world, folder, in_turn):
     (folder / "out").mkdir(exist_ok=True)
     with in_turn():
