@@ -157,6 +157,7 @@ class Attempts:
         rules = dataclasses.replace(rules, timeout=min(timeout, rules.timeout))
         while True:
             self._pool.retire()
+            self._pool.remove_test_folder(folder)  # A run that did not count may have saved there.
             prepare()
             gang = self._preparation.gang_for(spec, item, Lookahead((), is_certain=False))
             if isinstance(gang, SetupFailure):

@@ -28,7 +28,7 @@ _EMPTY = FolderState(())
 
 
 class RunAgain(Protocol):
-    """Runs the test on new ranks. It calls `prepare` each time that it starts them."""
+    """Runs the test on new ranks. Before each start, it removes `folder` and calls `prepare`."""
 
     def __call__(
         self,
@@ -64,7 +64,7 @@ class Trials:
         runs, began = self._runs(_EMPTY), monotonic()
         request = runs.placed(self._request)
         contexts = (request, self._tensors, KeepChanges(self.folder, self.store))
-        prepare = functools.partial(self._prepare, _EMPTY)
+        prepare = functools.partial(_EMPTY.write, self.store, self.folder)
         verdict = self._run_again(self.size, self.folder, contexts, prepare, math.inf)
         self._timeout = max(_LEAST_TIMEOUT, math.ceil(_SLOWER * (monotonic() - began)))
         record = runs.take(request, self.size)
@@ -78,10 +78,6 @@ class Trials:
         return run, self._tensors.take(run.record)
 
     def _runs(self, state: FolderState) -> Runs:
-        prepare = functools.partial(self._prepare, state)
+        prepare = functools.partial(state.write, self.store, self.folder)
         run_again = functools.partial(self._run_again, prepare=prepare, timeout=self._timeout)
         return Runs(self.pool, run_again)
-
-    def _prepare(self, state: FolderState) -> None:
-        self.pool.remove_test_folder(self.folder)
-        state.write(self.store, self.folder)

@@ -174,6 +174,30 @@ def test_what_a_rank_did_with_an_unsuitable_library_does_not_count(tmp_path):
     assert run["test_last_rank"].first_line.startswith("rank 5: AssertionError"), run.output
 
 
+def test_a_further_run_that_starts_over_finds_no_checkpoint_of_its_first_try(tmp_path):
+    site = Site(tmp_path)
+    site.install(first=SLOW + "MODE = _os.getenv('MODE')", second=SLOW)
+    site.write(
+        train_test="""
+            import disttest, os, pytest
+
+            @pytest.mark.distributed(same_as_one_rank=True)
+            def test_train(world):
+                if world.size == 1:
+                    with open("runs", "a") as runs:
+                        print(os.listdir(world.tmp_path), file=runs)
+                    (world.tmp_path / "last.pt").touch()
+                    import second
+                    os.environ["MODE"] = "set"
+                import first, second
+                disttest.track(loss=1.0)
+        """
+    )
+    run = run_disttest("train_test.py", cwd=site.project, env=site.variables)
+    assert run["test_train"].outcome == "passed", run.output
+    assert set((site.project / "runs").read_text().splitlines()) == {"[]"}
+
+
 def test_a_process_that_holds_libraries_does_not_hide_a_deadlock_on_a_store(tmp_path):
     site = Site(tmp_path)
     site.install(plain="", by_rank="RANK = int(_os.environ['RANK'])")
