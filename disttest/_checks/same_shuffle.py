@@ -1,4 +1,4 @@
-"""A shuffling DistributedSampler that is trained on twice at one epoch."""
+"""A sampler that shuffles by the epoch, and is trained on twice at one epoch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def _run(evidence: Evidence) -> Iterator[Finding]:
     if repeats := list(evidence.observed(RepeatedShuffle)):
         first = repeats[0][1]
         summary = (
-            f"a shuffling DistributedSampler was trained on again at epoch {first.epoch}, so each "
+            f"a shuffling {first.sampler} was trained on again at epoch {first.epoch}, so each "
             "rank got the same samples in the same order as before"
         )
         ranks = tuple(rank for rank, each in repeats if each == first)

@@ -138,9 +138,10 @@ class Taken(Observed):
 
 @frozen
 class RepeatedShuffle(Observed):
-    """A pass over a shuffling DistributedSampler, in the order of the pass before."""
+    """A pass over a sampler that shuffles by the epoch, in the order of the pass before."""
 
     site: Site | None
+    sampler: str
     epoch: int
 
 

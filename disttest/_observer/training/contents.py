@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import pathlib
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -54,7 +56,13 @@ def ends_of(value: object, size: int) -> list[bytes]:
 
 def attributes_of(value: object) -> dict[str, Any]:
     """It does not ask a `__getattr__`, which may raise anything."""
-    return vars(value) if type(value).__dictoffset__ else {}
+    held = vars(value) if type(value).__dictoffset__ else {}
+    for kind in type(value).__mro__ if hasattr(type(value), "__slots__") else ():
+        for name, slot in vars(kind).items():
+            if isinstance(slot, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):
+                    held = {**held, name: slot.__get__(value)}
+    return held
 
 
 def _digest(flat: torch.Tensor, most_elements: int = _MOST_ELEMENTS) -> bytes:
@@ -74,7 +82,13 @@ def _values_in(value: Any, depth: int) -> Iterator[torch.Tensor | bytes]:
         yield ascii(value).encode()
     elif type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
         yield value.tobytes()
-    elif depth and not callable(value):
+    elif depth and not _is_code(value):
         held = value if isinstance(value, Mapping | list | tuple) else attributes_of(value)
         for each in held.values() if isinstance(held, Mapping) else held:
             yield from _values_in(each, depth - 1)
+
+
+def _is_code(value: object) -> bool:
+    """A container may be callable too, as PyTorch Geometric's batches are."""
+    is_container = hasattr(type(value), "__getitem__")
+    return callable(value) and (not is_container or isinstance(value, type | torch.nn.Module))

@@ -61,7 +61,7 @@ class Loaders(Listener):
         self._shuffled = weakref.WeakKeyDictionary[object, collections.deque[Pass]]()
         """For each model or optimizer, the last pass of each sampler that it was trained on."""
         self._repeat: tuple[Pass, Pass] | None = None
-        """Two passes in one order, of which the second may still be under way."""
+        """Two passes at one epoch, of which the second may still be under way."""
         self._evaluation: Pass | None = None
         self._counted: tuple[Pass, Call] | None = None
         self._told: set[object] = set()
@@ -71,8 +71,8 @@ class Loaders(Listener):
     def sampled(self, iterator: Any, index: object) -> None:
         if (current := self._passes.get(iterator)) is None or not hooks.BATCH_COUNT.of(iterator):
             self._prefetched.setdefault(iterator, []).append(indices_in(index))
-        elif current.selection and current.selection.is_drawn:
-            current.selection.add(index)
+        else:
+            current.add_indices(index)
 
     def drew(self, iterator: Any, batch: object, site: Site | None) -> None:
         current, is_for_training = self._passes.get(iterator), self._is_training()
@@ -86,8 +86,7 @@ class Loaders(Listener):
                 current.selection = samplers.selection()
                 self._selections += current.selection is not None
             for each in self._prefetched.pop(iterator, ()):
-                if current.selection and current.selection.is_drawn:
-                    current.selection.add(each)
+                current.add_indices(each)
         current.add_batch(batch)
         if self._has_evaluated:  # The batches before this one were for that.
             self._fresh.clear()
@@ -221,7 +220,8 @@ class Loaders(Listener):
             is_cycled = bool(current.site and current.site.via) and any(
                 each.drawn > current.drawn + 1 for each in self._sources
             )
-            if last and last.shuffle and current.shuffle.repeats(last.shuffle) and not is_cycled:
+            is_repeat = last and last.shuffle and current.shuffle.has_epoch_of(last.shuffle)
+            if last and is_repeat and not is_cycled:
                 self._tell_repeat()
                 self._repeat = last, current
 
@@ -229,8 +229,9 @@ class Loaders(Listener):
         """A longer pass after a short one is the real epoch, after a warm-up or a restart."""
         if self._repeat is not None:
             earlier, later = self._repeat
-            if later.shuffle and earlier.drawn >= later.drawn:
-                self._tell_once(RepeatedShuffle(later.site, later.shuffle.epoch), later.site)
+            old, new = earlier.shuffle, later.shuffle
+            if old and new and new.has_order_of(old) and earlier.drawn >= later.drawn:
+                self._tell_once(RepeatedShuffle(later.site, new.name, new.epoch), later.site)
 
     def _tell_padding(self) -> None:
         if self._counted is not None:

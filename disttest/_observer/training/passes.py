@@ -3,48 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-import weakref
 from collections.abc import Iterator
-from typing import Any
-
-from torch.utils.data import DistributedSampler
 
 from disttest._observer.training.contents import Contents, contents_of, ends_of
-from disttest._observer.training.samplers import Samplers, is_plain
+from disttest._observer.training.samplers import Samplers
 from disttest._observer.training.selections import Selection
+from disttest._observer.training.shuffles import Shuffle
 from disttest._protocol.training import Fed, Share, Taken
 from disttest._trace.calls import Site
 
 MOST_BATCHES = 64
-
-
-class Shuffle:
-    """The order in which a DistributedSampler gives a pass."""
-
-    def __init__(self, sampler: DistributedSampler[Any], outermost: object, first: bytes) -> None:
-        self.epoch = sampler.epoch
-        self.weights: int | None = None
-        """A checksum of the model's, when the pass began."""
-        self._settings = (sampler.seed, sampler.rank, len(sampler), type(outermost))
-        self._sampler = weakref.ref(sampler)
-        self._is_plain = is_plain(sampler)
-        self._first = first
-
-    def repeats(self, earlier: Shuffle) -> bool:
-        """Not if the weights have gone back too, as in a test of resuming."""
-        is_replay = self.weights is not None and self.weights == earlier.weights
-        return self.epoch == earlier.epoch and not is_replay
-
-    def follows(self, other: Shuffle | None) -> bool:
-        """Whether this is a later pass of the same sampler, or in an order that it has given.
-
-        Another sampler may be for other data, and a subclass may shuffle in its own way.
-        """
-        if other is None:
-            return False
-        sampler = self._sampler()
-        is_known = self._is_plain and sampler is not None and sampler is other._sampler()
-        return self._settings == other._settings and (is_known or self._first == other._first)
 
 
 class Pass:
@@ -71,8 +39,8 @@ class Pass:
         own, self._length = samplers.distributed, samplers.batches
         self.shuffle: Shuffle | None = None
         # With one batch a pass, the order changes nothing.
-        if own is not None and getattr(own, "shuffle", False) and self._length != 1:
-            self.shuffle = Shuffle(own, samplers.outermost, contents_of(batch).digest)
+        if samplers.by_epoch is not None and self._length != 1:
+            self.shuffle = Shuffle(samplers, contents_of(batch).digest)
         self.samples, self.padding = samplers.padding()
         self.selection: Selection | None = None
         self._share, self._streams = share, samplers.streams
@@ -93,6 +61,13 @@ class Pass:
     @property
     def reads_inputs(self) -> bool:
         return self.is_read and self._inputs_read < MOST_BATCHES
+
+    def add_indices(self, given: object) -> None:
+        """It takes what the loader's sampler yields."""
+        if self.selection and self.selection.is_drawn:
+            self.selection.add(given)
+        if self.shuffle:
+            self.shuffle.add(given)
 
     def add_batch(self, batch: object) -> None:
         self.drawn += 1

@@ -26,6 +26,7 @@ class Samplers:
         chain = training.samplers_of(iterator)
         self.outermost, self._innermost = chain[0], chain[-1]
         self.distributed = next((s for s in chain if isinstance(s, DistributedSampler)), None)
+        self.by_epoch: Any = next(filter(_shuffles_by_epoch, chain), None)
         self.batches = length_of(self.outermost)
         is_shard = all(hasattr(self.outermost, name) for name in ("even_batches", "process_index"))
         self._shard = self.outermost if is_shard else None
@@ -92,8 +93,16 @@ class Samplers:
         return Selection(self._dataset, None if self._is_wrapped or is_batched else planned)
 
 
-def is_plain(sampler: DistributedSampler[Any]) -> bool:
+def is_plain(sampler: Any) -> bool:
     return type(sampler).__iter__ is DistributedSampler.__iter__
+
+
+def _shuffles_by_epoch(sampler: object) -> bool:
+    """As a DistributedSampler does, and the many samplers that are modelled on it."""
+    if not hasattr(type(sampler), "set_epoch"):
+        return False
+    epoch, shuffle = (getattr(sampler, name, None) for name in ("epoch", "shuffle"))
+    return hasattr(epoch, "__index__") and not callable(shuffle) and bool(shuffle)
 
 
 @training.unobserved()

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import dataclasses
 import itertools
+import types
 
 import pytest
 import torch
@@ -80,6 +82,40 @@ def test_bug_same_data_with_noise_of_its_own():
 def test_bug_same_data_under_fsdp():
     rows = [{"x": row, "name": str(number)} for number, row in enumerate(ROWS)]
     train(sharded(), whole(rows), lambda batch: batch["x"].repeat(2, 1))
+
+
+@dataclasses.dataclass(slots=True)
+class Slots:
+    x: torch.Tensor
+    unset: int = dataclasses.field(init=False)
+
+
+class Graphs(types.SimpleNamespace):
+    """It can be called, as PyTorch Geometric's batches can."""
+
+    def __getitem__(self, key):
+        return getattr(self, key)
+
+    def __call__(self):
+        return vars(self).items()
+
+
+def train_on_objects(kind, **options):
+    loader = DataLoader(ROWS, 2, collate_fn=lambda rows: kind(x=torch.stack(rows)), **options)
+    train(wrapped(), loader, lambda batch: batch.x)
+
+
+def test_bug_same_data_in_slots():
+    train_on_objects(Slots)
+
+
+def test_bug_same_data_in_graphs():
+    train_on_objects(Graphs)
+
+
+@pytest.mark.parametrize("kind", [Slots, Graphs])
+def test_legal_objects_of_split_data(kind):
+    train_on_objects(kind, sampler=DistributedSampler(ROWS))
 
 
 def test_bug_same_data_under_fsdp1():
@@ -276,6 +312,52 @@ def test_bug_same_shuffle_in_persistent_workers():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(2):
         train(model, loader, optimizer=optimizer)
+
+
+class OwnSampler:
+    """No DistributedSampler, as timm's and MMEngine's are not."""
+
+    def __init__(self, shuffle=True):
+        self.shuffle, self.epoch = shuffle, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def order(self):
+        return torch.randperm(16, generator=torch.Generator().manual_seed(self.epoch)).tolist()
+
+    def __iter__(self):
+        return iter((self.order() if self.shuffle else range(16))[dist.get_rank() :: 2])
+
+
+class ShufflesAnew(OwnSampler):
+    """All its orders begin alike, as they may by chance."""
+
+    passes = 0
+
+    def order(self):
+        self.passes += 1
+        return [0, 1, *torch.arange(2, 16).roll(2 * self.passes).tolist()]
+
+
+def noisy(rows):
+    return torch.stack(rows) + torch.rand(())
+
+
+def test_bug_same_shuffle_of_its_own_sampler_behind_a_transform():
+    model, loader = wrapped(), DataLoader(ROWS, 2, sampler=OwnSampler(), collate_fn=noisy)
+    for _ in range(2):
+        train(model, loader)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_legal_samplers_of_its_own(workers):
+    model, samplers = wrapped(), (OwnSampler(), OwnSampler(shuffle=False), ShufflesAnew())
+    for sampler in samplers:
+        loader = DataLoader(ROWS, sampler=sampler, num_workers=workers)
+        for epoch in range(2):
+            samplers[0].set_epoch(epoch)
+            train(model, loader)
 
 
 def test_legal_shuffles_that_only_look_repeated():
