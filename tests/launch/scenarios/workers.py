@@ -1,6 +1,7 @@
 """What ranks do, and a launcher of our own: `python workers.py BODY...` forks a job for each.
 
-After `BODY:unread` it does not look at the ranks' exit codes.
+After `BODY:unread` it does not look at the ranks' exit codes. A body that may end at once
+begins with a barrier, or its peer could still be connecting, and fail in `init_process_group`.
 """
 
 import contextlib
@@ -65,6 +66,7 @@ def leaves_early(rank):
 
 
 def makes_group_alone(rank):
+    dist.barrier()
     if rank == 0:
         dist.new_group([0, 1])  # here
 
@@ -113,11 +115,13 @@ def exits(rank):
 def skipped_by_a_library(rank):
     from torch.testing._internal.common_distributed import skip_if_small_worldsize
 
+    dist.barrier()
     os.environ.update(BACKEND="gloo", WORLD_SIZE="2")
     skip_if_small_worldsize(correct)(rank)
 
 
 def exits_on_error(rank):
+    dist.barrier()
     try:
         raise KeyError("caught")
     except KeyError:
@@ -143,6 +147,7 @@ def goes_round_ddp(rank):
 
 
 def no_barrier(rank):
+    dist.barrier()
     path = Path(os.environ["TMPDIR"], "checkpoint.pt")
     torch.save(torch.tensor(rank), path)  # here
 
